@@ -1,0 +1,156 @@
+"""ConvNet4 under FedAvg on CIFAR-10, beside PyTorch, on the CPU: agreement, speed and memory.
+
+    pip install -e ".[bench]"
+    python experiments/benchmarks/convnet4.py --data-dir DIR
+
+About 15 minutes on two cores, on an otherwise idle machine. docs/performance.md has the results.
+"""
+
+import argparse
+import importlib.util
+import itertools
+import os
+import platform
+import re
+import statistics
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from worker import Worker
+from workload import Federation, Weights, Workload
+
+PARTS = ("agreement", "speed", "memory")
+TOLERANCE = 1e-3  # of the distance that training moved the weights
+
+_OUR_ENVIRONMENT = {"JAX_PLATFORMS": "cpu"}
+# Without these, glibc returns each large tensor to the system and PyTorch faults it in again.
+_PEER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+
+
+def start_ours(workload: Workload) -> Worker:
+    return Worker("ours", workload, environment=_OUR_ENVIRONMENT)
+
+
+def start_peer(workload: Workload, federation: Federation) -> Worker:
+    return Worker("peer_pytorch", workload, federation, environment=_PEER_ENVIRONMENT)
+
+
+def distance(left: Weights, right: Weights) -> float:
+    pairs = zip(itertools.chain(*left), itertools.chain(*right), strict=True)
+    return float(np.sqrt(sum(np.square(a - b).sum() for a, b in pairs)))
+
+
+def agreement(workload: Workload) -> bool:
+    print("\nAgreement, from the same weights and batches")
+    gaps = []
+    with start_ours(workload) as ours:
+        ours("record_batches")
+        ours("compile")
+        federation = ours("federation")
+        with start_peer(workload, federation) as peer:
+            for round in (1, 2, 3):
+                our = ours("train_round")
+                their = peer("replay_round", our.clients, ours("take_batches"))
+                weights = peer("weights")
+                gap = distance(ours("weights"), weights) / distance(federation.weights, weights)
+                gaps.append(gap)
+                print(
+                    f"  round {round}: loss {our.train_loss:.6f} against {their.train_loss:.6f}; "
+                    f"the weights differ by {gap:.1e} of the distance moved"
+                )
+    return all(gap < TOLERANCE for gap in gaps)
+
+
+def best_peer_settings(workload: Workload, federation: Federation) -> tuple[bool, bool, int]:
+    speeds = {}
+    with start_peer(workload, federation) as peer:
+        for settings in itertools.product((False, True), (False, True), (workload.batch_size, 16)):
+            label = "PyTorch, channels last {}, compiled {}, pieces of {}".format(*settings)
+            try:
+                speeds[settings] = peer("try_settings", *settings)
+                print(f"  {label}: {speeds[settings]:.0f} images a second")
+            except Exception as error:  # torch.compile needs a C++ compiler, for one.
+                print(f"  {label}: failed with {type(error).__name__}")
+    return max(speeds, key=speeds.__getitem__)
+
+
+def speed(workload: Workload, rounds: int) -> bool:
+    print("\nSpeed, in alternating rounds")
+    with start_ours(workload) as ours:
+        our_compile = ours("compile")
+        federation = ours("federation")
+        settings = best_peer_settings(workload, federation)
+        with start_peer(workload, federation) as peer:
+            peer("configure", *settings)
+            peer_compile = peer("warm_up")
+            our_speeds, peer_speeds = [], []
+            for round in range(1, rounds + 1):
+                our = ours("train_round")
+                their = peer("train_round", our.clients)
+                our_speeds.append(our.images / our.seconds)
+                peer_speeds.append(their.images / their.seconds)
+                print(f"  round {round}: {our_speeds[-1]:.0f} against {peer_speeds[-1]:.0f}")
+            accuracies = [
+                summarize(ours, our_speeds, our_compile),
+                summarize(peer, peer_speeds, peer_compile),
+            ]
+    print(f"  ratio {statistics.median(our_speeds) / statistics.median(peer_speeds):.2f}")
+    return min(accuracies) > 0.11  # Chance is 0.1, with a standard error of 0.003.
+
+
+def summarize(side: Worker, speeds: list[float], compile_seconds: float) -> float:
+    accuracy = side("test_accuracy")
+    print(
+        f"  {side('version')}: median {statistics.median(speeds):.0f} images a second, "
+        f"{compile_seconds:.0f} s to compile or warm up, peak {side.peak_gigabytes():.2f} GB, "
+        f"test accuracy {accuracy:.1%}"
+    )
+    return accuracy
+
+
+def memory(workload: Workload) -> None:
+    print("\nPeak memory of a round, with CIFAR-10 loaded")
+    for cohort in (2, 20):
+        with start_ours(replace(workload, cohort=cohort, epochs=1)) as ours:
+            ours("compile")
+            ours("train_round")
+            print(f"  cohort of {cohort}: {ours.peak_gigabytes():.2f} GB")
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return found[1] if found else platform.processor()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--data-dir", help="holds cifar-10-batches-bin; default: download")
+    parser.add_argument("--width", type=int, default=64)
+    parser.add_argument("--cohort", type=int, default=2, help="clients a round, of 500 images")
+    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=7, help="timed rounds on each side")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    flags = parser.parse_args()
+    if flags.rounds < 3:
+        parser.error("--rounds must be at least 3, for a median.")
+    if importlib.util.find_spec("torch") is None:
+        parser.error('PyTorch is missing. Install it with: pip install -e ".[bench]"')
+    workload = Workload(
+        data_dir=flags.data_dir, width=flags.width, cohort=flags.cohort, epochs=flags.epochs
+    )
+    print(f"{processor()}, {os.cpu_count()} cores, Python {platform.python_version()}")
+    if "agreement" in flags.only and not agreement(workload):
+        sys.exit(f"The two sides differ by more than {TOLERANCE}.")
+    if "speed" in flags.only and not speed(workload, flags.rounds):
+        sys.exit("A side did not learn, so its speed means nothing.")
+    if "memory" in flags.only:
+        memory(workload)
+
+
+if __name__ == "__main__":
+    main()

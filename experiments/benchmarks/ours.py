@@ -1,0 +1,92 @@
+"""This project's side of the benchmark: the round that `fedjax-act run` compiles."""
+
+import time
+from dataclasses import replace
+
+import jax
+import numpy as np
+from jax.experimental import io_callback
+from workload import Batch, Federation, RoundResult, Weights, Workload
+
+import fedjax_act as fa
+from fedjax_act.study.config import Config
+from fedjax_act.study.experiment import build_algorithm, build_experiment
+from fedjax_act.study.loop import CompiledRun
+
+
+class Side:
+    def __init__(self, workload: Workload) -> None:
+        config = Config(
+            act="tanh",
+            data_dir=workload.data_dir,
+            width=workload.width,
+            clients=workload.clients,
+            participation=workload.cohort / workload.clients,
+            local_epochs=workload.epochs,
+            batch_size=workload.batch_size,
+            lr=workload.lr,
+            lr_milestones=(workload.lr_milestone,),
+            momentum=workload.momentum,
+            weight_decay=workload.weight_decay,
+        )
+        dataset = fa.load_dataset("cifar10", data_dir=workload.data_dir)
+        self.experiment = build_experiment(config, dataset)
+
+    def compile(self) -> float:
+        started = time.perf_counter()
+        self.run = CompiledRun(self.experiment)
+        return time.perf_counter() - started
+
+    def version(self) -> str:
+        return f"jax {jax.__version__} on {jax.devices()[0].device_kind}"
+
+    def federation(self) -> Federation:
+        dataset, clients = self.experiment.dataset, jax.device_get(self.experiment.clients)
+        mean, deviation = dataset.channel_statistics()
+        return Federation(
+            train=(dataset.train["x"], dataset.train["y"]),
+            test=(dataset.test["x"], dataset.test["y"]),
+            holdings=[row[:size] for row, size in zip(clients.indices, clients.sizes, strict=True)],
+            mean=mean,
+            deviation=deviation,
+            weights=self.weights(),
+        )
+
+    def weights(self) -> Weights:
+        layers = sorted(self.run.state.variables["params"].items())
+        return [(np.array(layer["kernel"]), np.array(layer["bias"])) for _, layer in layers]
+
+    def train_round(self) -> RoundResult:
+        started = time.perf_counter()
+        info = self.run.train_round()
+        return RoundResult(
+            clients=info.clients.tolist(),
+            images=int(info.samples),
+            seconds=time.perf_counter() - started,
+            train_loss=float(info.train_loss),
+        )
+
+    def test_accuracy(self) -> float:
+        return self.run.test()["test_accuracy"]
+
+    def record_batches(self) -> None:
+        """From now on, keep each batch as the model gets it. Clients must run one at a time."""
+        experiment, crop_and_flip = self.experiment, fa.crop_and_flip()
+        self.recorded: list[Batch] = []
+
+        def keep(batch: dict[str, jax.Array]) -> None:
+            self.recorded.append((np.array(batch["x"]), np.array(batch["y"])))
+
+        def augment(key: jax.Array, batch: dict[str, jax.Array]) -> dict[str, jax.Array]:
+            batch = crop_and_flip(key, batch)
+            io_callback(keep, None, batch, ordered=True)
+            return batch
+
+        tuning = replace(experiment.tuning, client_chunk=1)
+        algorithm = build_algorithm(experiment.config, experiment.model, tuning, augment)
+        self.experiment = replace(experiment, algorithm=algorithm)
+
+    def take_batches(self) -> list[Batch]:
+        jax.effects_barrier()
+        batches, self.recorded = self.recorded, []
+        return batches

@@ -1,0 +1,65 @@
+"""`fedjax-act COMMAND`: choosing the command, and turning how it ended into an exit code."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import jax
+
+from fedjax_act.cli.run import run
+from fedjax_act.errors import InputError, check_choice
+from fedjax_act.study.signals import Interrupted, signals_raised
+from fedjax_act.version import __version__
+
+_FAILED, _BAD_INPUT, _SIGNALLED = 1, 2, 128
+_COMMANDS = {"run": run}
+_USAGE = """usage: fedjax-act COMMAND [FLAGS]
+
+  run    train one federation, as in: fedjax-act run --act=tanh
+
+fedjax-act COMMAND --help lists its flags, and fedjax-act --version gives the version."""
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    code = execute(sys.argv[1:] if arguments is None else arguments)
+    if code > _SIGNALLED:
+        # A normal exit would wait for the round in flight, which XLA cannot cancel.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)
+    sys.exit(code)
+
+
+def execute(arguments: Sequence[str]) -> int:
+    try:
+        with signals_raised():
+            return _dispatch(arguments)
+    except InputError as error:
+        return _complain(f"Error: {error}", _BAD_INPUT)
+    except Interrupted as signal:
+        return _complain(f"Interrupted by {signal}.", _SIGNALLED + signal.number)
+    except (OSError, MemoryError) as error:
+        return _complain(f"Failed: {error}", _FAILED)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        fix = "Lower --client-chunk, --micro-batch-size or --eval-batch-size."
+        return _complain(f"Failed: {str(error).splitlines()[0]} {fix}", _FAILED)
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
+    if not arguments:
+        return _complain(_USAGE, _BAD_INPUT)
+    if arguments[0] in ("-h", "--help", "--version"):
+        print(__version__ if arguments[0] == "--version" else _USAGE)
+        return 0
+    if arguments[0].startswith("-"):
+        raise InputError(f"A command comes before the flags: fedjax-act run {arguments[0]}")
+    command = check_choice("The command", arguments[0], _COMMANDS)
+    return _COMMANDS[command](arguments[1:], f"fedjax-act {command}")
+
+
+def _complain(message: str, code: int) -> int:
+    print(message, file=sys.stderr)
+    return code

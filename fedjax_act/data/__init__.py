@@ -1,0 +1,1 @@
+"""Data sources, which do I/O, and partitions, batching and augmentation, which do not."""

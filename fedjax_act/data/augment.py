@@ -1,0 +1,35 @@
+"""Random crops and flips, on the device."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_act.errors import check_whole
+from fedjax_act.keys import per_position
+from fedjax_act.trees import PyTree
+
+Augment: TypeAlias = Callable[[jax.Array, PyTree], PyTree]
+
+
+def crop_and_flip(*, padding: int = 4, flip: bool = True) -> Augment:
+    """`augment(key, batch)`, which shifts and mirrors each image of `batch["x"]` on its own.
+
+    An image is padded with zeros, cropped back to its size at a random place, and mirrored
+    left to right half of the time.
+    """
+    check_whole("padding", padding, least=0)
+
+    def augment_image(key: jax.Array, image: jax.Array) -> jax.Array:
+        crop_key, flip_key = jax.random.split(key)
+        top, left = jax.random.randint(crop_key, (2,), 0, 2 * padding + 1)
+        padded = jnp.pad(image, ((padding, padding), (padding, padding), (0, 0)))
+        image = jax.lax.dynamic_slice(padded, (top, left, 0), image.shape)
+        return jnp.where(jax.random.bernoulli(flip_key), image[:, ::-1], image) if flip else image
+
+    def augment(key: jax.Array, batch: PyTree) -> PyTree:
+        keys = per_position(key, len(batch["x"]))
+        return {**batch, "x": jax.vmap(augment_image)(keys, batch["x"])}
+
+    return augment

@@ -1,0 +1,1 @@
+"""Local training, client mapping, aggregation and algorithms. Pure."""

@@ -1,0 +1,36 @@
+"""The weighted pytree mean, as a running sum, and its three weightings."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_act.trees import PyTree
+
+AGGREGATIONS = ("uniform", "samples", "population")
+
+
+class WeightedSum(NamedTuple):
+    total: PyTree
+    weight: jax.Array
+
+
+def client_weight(aggregation: str, size: jax.Array) -> jax.Array:
+    """A client without samples has learnt nothing, and counts for nothing under any weighting."""
+    return (size > 0 if aggregation == "uniform" else size).astype(float)
+
+
+def weighted_sum(stacked: PyTree, weights: jax.Array) -> WeightedSum:
+    """Sum over the first axis. A row of weight 0 adds nothing, even where it is NaN."""
+
+    def total(leaf: jax.Array) -> jax.Array:
+        weight = jnp.expand_dims(weights, range(1, leaf.ndim))
+        return jnp.where(weight > 0, weight * leaf, 0).sum(axis=0)
+
+    return WeightedSum(jax.tree.map(total, stacked), weights.sum())
+
+
+def weighted_mean(aggregation: str, summed: WeightedSum, population_size: jax.Array) -> PyTree:
+    """The mean update. Under "population" the absent clients count, with updates of 0."""
+    weight = population_size if aggregation == "population" else summed.weight
+    return jax.tree.map(lambda leaf: leaf / jnp.maximum(weight, 1), summed.total)

@@ -1,0 +1,136 @@
+"""The round that algorithms share: broadcast, local training, the mean, the server's step."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fedjax_act.data.clients import Cohort
+from fedjax_act.errors import InputError, check_whole
+from fedjax_act.federated.aggregation import client_weight, weighted_mean
+from fedjax_act.federated.algorithm import RoundInfo, State
+from fedjax_act.federated.local import LocalTraining, train_client
+from fedjax_act.federated.loss import Variables
+from fedjax_act.federated.mapping import Upload, map_clients
+from fedjax_act.trees import PyTree, all_finite, count_rows, take_rows
+
+# An optax optimiser, or a function from the number of rounds done to one.
+ClientOptimizer: TypeAlias = (
+    optax.GradientTransformation | Callable[[jax.Array], optax.GradientTransformation]
+)
+
+
+class _Outcome(NamedTuple):
+    finite: jax.Array
+    loss_sum: jax.Array
+    kept: PyTree
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rounds:
+    """An algorithm's choices. Its `init` and `step` are the algorithm."""
+
+    training: LocalTraining
+    optimizer: ClientOptimizer
+    server_optimizer: optax.GradientTransformation
+    aggregation: str
+    keep_momentum: bool
+    drop_diverged: bool
+    client_chunk: int | None
+
+    def __post_init__(self) -> None:
+        if self.client_chunk is not None:
+            check_whole("client_chunk", self.client_chunk)
+
+    def init(self, key: jax.Array, variables: Variables, *, clients: int | None = None) -> State:
+        if not isinstance(variables, Mapping) or "params" not in variables:
+            raise InputError('variables must be a dict with the trained values under "params".')
+        # Copies, so that donating the state leaves the caller's arrays alone.
+        variables = jax.tree.map(lambda v: jnp.array(v, jnp.result_type(v)), dict(variables))
+        round, table = jnp.zeros((), jnp.int32), None
+        if self.keep_momentum:
+            rows = check_whole("With keep_momentum, init's clients", clients)
+            row = self._optimizer_at(round).init(variables["params"])
+            table = jax.tree.map(lambda leaf: jnp.repeat(leaf[None], rows, axis=0), row)
+        return State(
+            variables=variables,
+            round=round,
+            diverged=jnp.zeros((), bool),
+            key=key.copy(),
+            server=self.server_optimizer.init(variables["params"]),
+            clients=table,
+        )
+
+    def step(self, state: State, data: PyTree, cohort: Cohort) -> tuple[State, RoundInfo]:
+        count_rows("data", data)
+        # A diverged run that is scanned on trains nobody, and so costs next to nothing.
+        cohort = replace(cohort, sizes=jnp.where(state.diverged, 0, cohort.sizes))
+        summed, outcomes = map_clients(
+            lambda client: self._upload(state, data, client), cohort, self.client_chunk
+        )
+        update = weighted_mean(self.aggregation, summed, cohort.population_size)
+        variables, server = self._apply(state, update)
+
+        finite = outcomes.finite
+        clients_good = finite.all() | (self.drop_diverged & (summed.weight > 0))
+        good = ~state.diverged & clients_good & all_finite(variables)
+        variables, server = optax.tree.where(
+            good, (variables, server), (state.variables, state.server)
+        )
+        state = replace(
+            state,
+            variables=variables,
+            server=server,
+            clients=_write_rows(state.clients, cohort.rows, outcomes.kept, good & finite),
+            round=state.round + good,
+            diverged=~good,
+        )
+        seen = self.training.epochs * cohort.sizes
+        return state, RoundInfo(
+            clients=cohort.ids,
+            client_diverged=~finite,
+            train_loss=outcomes.loss_sum.sum(where=finite) / seen.sum(where=finite),
+            samples=seen.sum(),
+        )
+
+    def _optimizer_at(self, round: jax.Array) -> optax.GradientTransformation:
+        if isinstance(self.optimizer, optax.GradientTransformation):
+            return self.optimizer
+        return self.optimizer(round)
+
+    def _upload(self, state: State, data: PyTree, client: Cohort) -> Upload:
+        optimizer = self._optimizer_at(state.round)
+        start = (
+            take_rows(state.clients, client.rows)
+            if self.keep_momentum
+            else optimizer.init(state.variables["params"])
+        )
+        local = train_client(
+            self.training, optimizer, state.variables, start, state.key, state.round, data, client
+        )
+        update = optax.tree.sub(local.variables, state.variables)
+        finite = all_finite((update, local.loss_sum))
+        kept = local.optimizer_state if self.keep_momentum else None
+        return Upload(
+            weight=jnp.where(finite, client_weight(self.aggregation, client.sizes), 0),
+            summed=update,
+            stacked=_Outcome(finite, local.loss_sum, kept),
+        )
+
+    def _apply(self, state: State, update: Variables) -> tuple[Variables, PyTree]:
+        """The server optimiser moves `params` alone: it could turn a variance negative."""
+        params = state.variables["params"]
+        gradient = optax.tree.cast_like(optax.tree.scale(-1, update["params"]), params)
+        step, server = self.server_optimizer.update(gradient, state.server, params)
+        variables: PyTree = optax.apply_updates(state.variables, {**update, "params": step})
+        return variables, server
+
+
+def _write_rows(table: PyTree, rows: jax.Array, values: PyTree, wanted: jax.Array) -> PyTree:
+    def write(column: jax.Array, value: jax.Array) -> jax.Array:
+        return column.at[jnp.where(wanted, rows, len(column))].set(value, mode="drop")
+
+    return jax.tree.map(write, table, values)

@@ -1,0 +1,34 @@
+"""Random keys are folded from what they are for, never split in sequence.
+
+A draw then depends on neither chunk size, padding nor what ran before.
+"""
+
+import enum
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+
+class Purpose(enum.IntEnum):
+    """These numbers decide every result: add to them, never renumber."""
+
+    PARTITION = 0
+    WEIGHTS = 1
+    COHORT = 2
+    TRAINING = 3
+    SHUFFLE = 4
+    AUGMENT = 5
+    LOSS = 6
+
+
+def derive(key: jax.Array, purpose: Purpose, *counters: ArrayLike) -> jax.Array:
+    """The key for `purpose` at, say, (round, client id, epoch, step)."""
+    for number in (int(purpose), *counters):
+        key = jax.random.fold_in(key, number)
+    return key
+
+
+def per_position(key: jax.Array, count: int) -> jax.Array:
+    """`count` keys, of which the first stay the same when `count` grows."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(count))

@@ -1,0 +1,1 @@
+"""Activations, convolution and models. Pure."""

@@ -1,0 +1,94 @@
+"""One convolution module that is fast on every platform.
+
+On a CPU, XLA runs a convolution inside a loop body, and any convolution's gradient, in a layout
+that is tens of times slower than PyTorch. So there the work is restated as matrix products.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fedjax_act.nn.patches import patch_conv
+from fedjax_act.nn.winograd import TILE, winograd_conv
+
+_CHANNELS_LAST = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
+_WINOGRAD_MIN_CHANNELS = 8  # With fewer, the transforms cost more than they save.
+
+
+def tuned_conv(
+    x: jax.Array,
+    kernel: jax.Array,
+    strides: Sequence[int],
+    padding: str | Sequence[tuple[int, int]],
+    *,
+    lhs_dilation: Sequence[int],
+    rhs_dilation: Sequence[int],
+    dimension_numbers: lax.ConvDimensionNumbers,
+    feature_group_count: int,
+    precision: Any,
+) -> jax.Array:
+    """`lax.conv_general_dilated` as Flax calls it. The path is chosen when it is compiled."""
+    native = partial(
+        lax.conv_general_dilated,
+        window_strides=strides,
+        padding=padding,
+        lhs_dilation=lhs_dilation,
+        rhs_dilation=rhs_dilation,
+        dimension_numbers=dimension_numbers,
+        feature_group_count=feature_group_count,
+        precision=precision,
+    )
+    planar = dimension_numbers == _CHANNELS_LAST and tuple(lhs_dilation) == (1, 1)
+    if not planar or jax.eval_shape(native, x, kernel).size == 0:
+        return native(x, kernel)
+    if isinstance(padding, str):
+        window = [(k - 1) * d + 1 for k, d in zip(kernel.shape[:2], rhs_dilation, strict=True)]
+        padding = lax.padtype_to_pads(x.shape[1:3], window, strides, padding)
+    on_cpu = partial(
+        _cpu_conv,
+        strides=tuple(strides),
+        padding=tuple(map(tuple, padding)),
+        dilation=tuple(rhs_dilation),
+        groups=feature_group_count,
+    )
+    return lax.platform_dependent(x, kernel, cpu=on_cpu, default=native)
+
+
+class Conv(nn.Conv):
+    """`flax.linen.Conv`, with the same arguments and parameters, tuned for the platform."""
+
+    conv_general_dilated: Callable[..., Any] | None = tuned_conv
+
+
+# Jitted so that layers of one shape are traced once, and so that eager calls compile once.
+@partial(jax.jit, static_argnames=("strides", "padding", "dilation", "groups"))
+def _cpu_conv(
+    x: jax.Array,
+    kernel: jax.Array,
+    strides: tuple[int, ...],
+    padding: tuple[tuple[int, ...], ...],
+    dilation: tuple[int, ...],
+    groups: int,
+) -> jax.Array:
+    # Winograd's transforms would magnify bfloat16's rounding, so sums are in float32 at least.
+    dtype, wide = x.dtype, jnp.promote_types(x.dtype, jnp.float32)
+    x, kernel = x.astype(wide), kernel.astype(wide)
+    plain_3x3 = kernel.shape[:2] == (3, 3) and strides == dilation == (1, 1) and groups == 1
+    if plain_3x3 and x.shape[-1] >= _WINOGRAD_MIN_CHANNELS and min(x.shape[1:3]) >= TILE:
+        # Winograd pads by one itself: more is added before, and less is cropped after.
+        x = _pad(x, [[max(edge - 1, 0) for edge in edges] for edges in padding])
+        y = _pad(winograd_conv(x, kernel), [[min(e - 1, 0) for e in edges] for edges in padding])
+    else:
+        y = patch_conv(_pad(x, padding), kernel, strides, dilation, groups)
+    return y.astype(dtype)
+
+
+def _pad(x: jax.Array, padding: Sequence[Sequence[int]]) -> jax.Array:
+    """Zeros around each image. A negative amount crops."""
+    edges = [(low, high, 0) for low, high in ((0, 0), *padding, (0, 0))]
+    return lax.pad(x, jnp.zeros((), x.dtype), edges)

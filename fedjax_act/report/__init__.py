@@ -1,0 +1,1 @@
+"""Pictures made from run folders."""

@@ -1,0 +1,1 @@
+"""Runs: their options, the round loop and the run folder."""

@@ -1,0 +1,59 @@
+"""Rules for option values. Each takes the flag and a value, and returns its usual form."""
+
+import math
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, TypeAlias
+
+from fedjax_act.errors import InputError, check_choice, check_whole
+
+Check: TypeAlias = Callable[[str, Any], Any]
+
+_FLOAT32_MAX = 3.4e38
+
+
+def one_of(choices: Collection[str]) -> Check:
+    return partial(check_choice, choices=choices)
+
+
+def whole(least: int = 1) -> Check:
+    return partial(check_whole, least=least)
+
+
+def number(description: str, holds: Callable[[float], bool]) -> Check:
+    def check(flag: str, value: Any) -> float:
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        if is_number and _FLOAT32_MAX < abs(value) < math.inf:
+            raise InputError(f"{flag} must be below {_FLOAT32_MAX}, not {value!r}.")
+        if not (is_number and math.isfinite(value) and holds(value)):
+            raise InputError(f"{flag} must be a number {description}, not {value!r}.")
+        return float(value)
+
+    return check
+
+
+positive = number("above 0", lambda value: value > 0)
+not_negative = number("of at least 0", lambda value: value >= 0)
+fraction = number("above 0 and at most 1", lambda value: 0 < value <= 1)
+below_one = number("of at least 0 and below 1", lambda value: 0 <= value < 1)
+
+
+def optional(check: Check) -> Check:
+    return lambda flag, value: None if value is None else check(flag, value)
+
+
+def switch(flag: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{flag} must be true or false, not {value!r}.")
+    return value
+
+
+def path(flag: str, value: Any) -> str:
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise InputError(f"{flag} must be a path, not {value!r}.")
+    return value
+
+
+def round_numbers(flag: str, value: Any) -> tuple[int, ...]:
+    values = value if isinstance(value, list | tuple) else [value]
+    return tuple(sorted(check_whole(f"Each of {flag}", round) for round in values))

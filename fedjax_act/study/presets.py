@@ -1,0 +1,20 @@
+"""Named starting points, which flags override."""
+
+from fedjax_act.study.config import Config
+
+PRESETS = {
+    "paper": Config(),
+    "quick": Config(
+        dataset="digits",
+        crop_padding=0,
+        flip=False,
+        clients=20,
+        participation=0.5,
+        alpha=0.5,
+        rounds=25,
+        local_epochs=2,
+        batch_size=24,
+        lr=0.03,
+        lr_milestones=(),
+    ),
+}

@@ -26,7 +26,7 @@ TOLERANCE = 1e-3  # of the distance that training moved the weights
 
 _OUR_ENVIRONMENT = {"JAX_PLATFORMS": "cpu"}
 # Without these, glibc returns each large tensor to the system and PyTorch faults it in again.
-_PEER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+_PEER_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 
 
 def start_ours(workload: Workload) -> Worker:
@@ -49,21 +49,26 @@ def agreement(workload: Workload) -> bool:
         ours("record_batches")
         ours("compile")
         federation = ours("federation")
-        with start_peer(workload, federation) as peer:
+        with start_peer(workload, federation) as peer, start_peer(workload, federation) as twin:
+            twin("configure", True, False, 16)  # Another order of sums shows what rounding does.
             for round in (1, 2, 3):
-                our = ours("train_round")
-                their = peer("replay_round", our.clients, ours("take_batches"))
+                our, batches = ours("train_round"), ours("take_batches")
+                their = peer("replay_round", our.clients, batches)
+                twin("replay_round", our.clients, batches)
                 weights = peer("weights")
-                gap = distance(ours("weights"), weights) / distance(federation.weights, weights)
+                moved = distance(federation.weights, weights)
+                gap, floor = (distance(side("weights"), weights) / moved for side in (ours, twin))
                 gaps.append(gap)
                 print(
                     f"  round {round}: loss {our.train_loss:.6f} against {their.train_loss:.6f}; "
-                    f"the weights differ by {gap:.1e} of the distance moved"
+                    f"the weights differ by {gap:.1e} of the distance moved, "
+                    f"and PyTorch's from its own in another layout by {floor:.1e}"
                 )
     return all(gap < TOLERANCE for gap in gaps)
 
 
-def best_peer_settings(workload: Workload, federation: Federation) -> tuple[bool, bool, int]:
+def best_peer_settings(workload: Workload, federation: Federation) -> tuple[tuple, float]:
+    """PyTorch's fastest settings, and their speed in a short trial."""
     speeds = {}
     with start_peer(workload, federation) as peer:
         for settings in itertools.product((False, True), (False, True), (workload.batch_size, 16)):
@@ -73,7 +78,7 @@ def best_peer_settings(workload: Workload, federation: Federation) -> tuple[bool
                 print(f"  {label}: {speeds[settings]:.0f} images a second")
             except Exception as error:  # torch.compile needs a C++ compiler, for one.
                 print(f"  {label}: failed with {type(error).__name__}")
-    return max(speeds, key=speeds.__getitem__)
+    return max(speeds.items(), key=lambda item: item[1])
 
 
 def speed(workload: Workload, rounds: int) -> bool:
@@ -81,7 +86,7 @@ def speed(workload: Workload, rounds: int) -> bool:
     with start_ours(workload) as ours:
         our_compile = ours("compile")
         federation = ours("federation")
-        settings = best_peer_settings(workload, federation)
+        settings, best_trial = best_peer_settings(workload, federation)
         with start_peer(workload, federation) as peer:
             peer("configure", *settings)
             peer_compile = peer("warm_up")
@@ -96,7 +101,11 @@ def speed(workload: Workload, rounds: int) -> bool:
                 summarize(ours, our_speeds, our_compile),
                 summarize(peer, peer_speeds, peer_compile),
             ]
-    print(f"  ratio {statistics.median(our_speeds) / statistics.median(peer_speeds):.2f}")
+    median = statistics.median(our_speeds)
+    print(
+        f"  ratio {median / statistics.median(peer_speeds):.2f}; "
+        f"{median / max(best_trial, *peer_speeds):.2f} against PyTorch's fastest trial or round"
+    )
     return min(accuracies) > 0.11  # Chance is 0.1, with a standard error of 0.003.
 
 

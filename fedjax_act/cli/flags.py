@@ -37,6 +37,9 @@ class _Flags(Config):
     )
     dry_run: bool = option(False, checks.switch, "Print the options and the work, and stop.")
 
+    def __post_init__(self) -> None:
+        """Checked after parsing instead: tyro would wrap the message in its own."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
@@ -69,6 +72,7 @@ def parse_run_flags(arguments: Sequence[str], program: str) -> Request:
         description=_DESCRIPTION,
         registry=_registry(),
     )
+    flags.check_each()
     config = Config(**{name: getattr(flags, name) for name in OPTIONS})
     return Request(
         config=config,
@@ -103,6 +107,7 @@ def _find_start(arguments: Sequence[str]) -> tuple[str | None, str | None]:
     if found.preset is not None and found.config is not None:
         raise InputError("--preset and --config each set every option. Give only one of them.")
     flags = _Flags(preset=found.preset, config=found.config)
+    flags.check_each()
     return flags.preset, flags.config
 
 
@@ -127,16 +132,6 @@ def _registry() -> ConstructorRegistry:
 
     @registry.primitive_rule
     def _(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[Any] | None:
-        if info.type == tuple[int, ...]:
-            return PrimitiveConstructorSpec(
-                nargs="*",
-                metavar="[N ...]",
-                instance_from_str=lambda words: tuple(
-                    map(_number, " ".join(words).replace(",", " ").split())
-                ),
-                is_instance=lambda _: True,
-                str_from_instance=lambda values: list(map(str, values)),
-            )
         if info.type in (int, float, int | None, float | None):
             return PrimitiveConstructorSpec(
                 nargs=1,

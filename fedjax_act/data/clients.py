@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
@@ -50,7 +51,7 @@ class Clients:
 
     def cohort(self, ids: ArrayLike | Sequence[int]) -> Cohort:
         """The cohort of the given distinct clients."""
-        ids = jnp.asarray(ids, jnp.int32)
+        ids = jnp.asarray(ids, jnp.int32) if _is_traced(ids) else self._checked(ids)
         return Cohort(
             ids=ids,
             rows=ids,
@@ -58,6 +59,17 @@ class Clients:
             sizes=self.sizes[ids],
             population_size=self.sizes.sum(),
         )
+
+    def _checked(self, ids: ArrayLike | Sequence[int]) -> jax.Array:
+        chosen, count = np.asarray(ids), len(self.sizes)
+        known = chosen.ndim == 1 and chosen.size and np.isin(chosen, np.arange(count)).all()
+        if not known or len(np.unique(chosen)) < len(chosen):
+            raise InputError(f"ids must be distinct clients from 0 to {count - 1}, not {ids}.")
+        return jnp.asarray(chosen, jnp.int32)
+
+
+def _is_traced(ids: object) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(ids))
 
 
 def sample(key: jax.Array, round: ArrayLike, clients: Clients, size: int) -> Cohort:

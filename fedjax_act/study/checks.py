@@ -56,4 +56,7 @@ def path(flag: str, value: Any) -> str:
 
 def round_numbers(flag: str, value: Any) -> tuple[int, ...]:
     values = value if isinstance(value, list | tuple) else [value]
-    return tuple(sorted(check_whole(f"Each of {flag}", round) for round in values))
+    try:
+        return tuple(sorted(check_whole(f"Each of {flag}", round) for round in values))
+    except InputError as error:
+        raise InputError(f"{error} Write them as in {flag} 50 75.") from None

@@ -86,14 +86,18 @@ class Config:
     precision: str = _choice("float32", ("float32", "bfloat16"), "The type of the computation")
 
     def __post_init__(self) -> None:
-        for declared in fields(self):
-            value = declared.metadata["check"](flag_of(declared.name), getattr(self, declared.name))
-            object.__setattr__(self, declared.name, value)
+        self.check_each()
         if self.data_dir is not None and self.dataset != "cifar10":
             raise InputError(
                 f"--data-dir holds CIFAR's files, but --dataset is {self.dataset}. "
                 "Add --dataset=cifar10, or leave --data-dir out."
             )
+
+    def check_each(self) -> None:
+        """Put each value into its usual form, or raise."""
+        for declared in fields(self):
+            value = declared.metadata["check"](flag_of(declared.name), getattr(self, declared.name))
+            object.__setattr__(self, declared.name, value)
 
     @property
     def cohort_size(self) -> int:

@@ -103,7 +103,7 @@ def read_config(path: Path) -> tuple[Config, str | None]:
     """The options in a `config.json` or its run folder, and the checksum of that run's data."""
     try:
         path = path / CONFIG if path.is_dir() else path
-        return _parse_config(json.loads(path.read_bytes()))
+        return _parse_config(json.loads(path.read_bytes(), object_pairs_hook=_by_usual_name))
     except OSError as error:
         problem = f"{error.strerror}. Give the path of a run's {CONFIG}."
     except InputError as error:
@@ -113,10 +113,19 @@ def read_config(path: Path) -> tuple[Config, str | None]:
     raise InputError(f"--config {path}: {problem}")
 
 
+def _by_usual_name(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = {}
+    for key, value in pairs:
+        name = key.strip().lower().replace("-", "_")
+        if name in record:
+            raise InputError(f"it gives {name} twice. Keep one.")
+        record[name] = value
+    return record
+
+
 def _parse_config(record: Any) -> tuple[Config, str | None]:
     if not isinstance(record, dict):
         raise InputError('it must hold options by name, such as {"act": "tanh"}.')
-    record = {key.strip().lower().replace("-", "_"): value for key, value in record.items()}
     version = check_whole("format_version", record.get("format_version", FORMAT_VERSION))
     if version > FORMAT_VERSION:
         raise InputError(

@@ -7,7 +7,6 @@ from typing import Any
 
 import flax.linen as nn
 import jax
-import optax
 
 from fedjax_act.errors import InputError
 from fedjax_act.study.device import device_memory
@@ -33,7 +32,7 @@ def count_work(experiment: Experiment) -> Work:
     # The server's weights and running sum; each training client's weights, gradient and momentum.
     copies = 2 + 3 * experiment.tuning.client_chunk
     return Work(
-        parameters=optax.tree.size(state.variables["params"]),
+        parameters=sum(leaf.size for leaf in jax.tree.leaves(state.variables["params"])),
         training_images=training_images,
         test_images=test_images,
         operations=forward * (3 * training_images + test_images),

@@ -1,0 +1,84 @@
+import json
+
+import jax
+import pytest
+
+from fedjax_act.cli.flags import parse_run_flags
+from fedjax_act.cli.main import execute
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--act=tanhh", "Did you mean tanh?"),
+        ("--acts=tanh", "Did you mean --act?"),
+        ("--local_epoch 3", "Did you mean --local-epochs?"),
+        ("--zzzzzzzzzz", "--help lists them"),
+        ("--preset=papr", "Did you mean paper?"),
+        ("--preset", "--preset needs a value"),
+        ("--config=c.json", "only one of them"),
+        ("--model=convnet9", "The choices are convnet3"),
+        ("--dataset=digit", "Did you mean digits?"),
+        ("--dataset=absent.npz", "absent.npz: No such file"),
+        ("--data-dir=data", "Add --dataset=cifar10"),
+        ("--dataset=cifar10 --data-dir=absent", "absent is not a folder"),
+        ("--participation=20", "--participation must be a number above 0 and at most 1"),
+        ("--lr=fast", "--lr must be a number above 0, not 'fast'"),
+        ("--alpha=nan", "--alpha must be a number above 0"),
+        ("--width=1.5", "--width must be a whole number of at least 1, not 1.5"),
+        ("--rounds=0", "--rounds must be a whole number of at least 1"),
+        ("--seed=99999999999", "--seed must be at most"),
+        ("--lr-milestones=5,9", "as in --lr-milestones 50 75"),
+        ("--flip=false", "Write --flip or --no-flip"),
+        ("--clients=5000", "Use --clients=1442 or fewer"),
+        ("--crop-padding=8", "Use --crop-padding=7 or less"),
+        ("--width=1000000", "Lower --width"),
+        (f"--out={__file__}/run", "Name another folder"),
+    ],
+)
+def test_bad_input_gets_one_message_and_starts_nothing(flags, message, capsys, tmp_path):
+    assert execute(["run", "--preset=quick", *flags.split(" ", 2)]) == 2
+    [error] = capsys.readouterr().err.splitlines()
+    assert message in error
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [([], "usage"), (["rnu"], "Did you mean run?"), (["--act=tanh"], "fedjax-act run --act=tanh")],
+)
+def test_a_missing_command(arguments, message, capsys):
+    assert execute(arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_flags_override_the_preset_in_any_order():
+    flags = ["--local_epochs", "3", "--no-flip", "--preset", "Paper", "--lr-milestones", "9", "4"]
+    config = parse_run_flags(flags, "run").config
+    assert (config.local_epochs, config.flip, config.lr_milestones) == (3, False, (4, 9))
+    assert config.clients == 100
+
+
+@pytest.mark.parametrize(
+    ("backend", "taken", "other"),
+    [("cpu", "quick", "paper"), ("gpu", "paper", "quick"), ("tpu", "paper", "quick")],
+)
+def test_without_a_preset_the_hardware_chooses(monkeypatch, backend, taken, other):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    request = parse_run_flags([], "run")
+    assert request.config == parse_run_flags([f"--preset={taken}"], "run").config
+    assert f"Preset {taken}" in request.origin
+    assert f"--preset={other}" in request.origin
+
+
+def test_a_dry_run_prints_the_config_and_the_work_and_writes_nothing(capsys, tmp_path):
+    assert execute(["run", "--preset=quick", "--participation=1", "--rounds=3", "--dry-run"]) == 0
+    text, brace, config = capsys.readouterr().out.partition("{")
+    assert f"{3 * 2 * 1442:,} training images" in text
+    assert json.loads(brace + config)["width"] == 64
+    assert list(tmp_path.iterdir()) == []

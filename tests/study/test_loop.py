@@ -1,0 +1,94 @@
+import gc
+import json
+import logging
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+import fedjax_act as fa
+from fedjax_act.study import run_folder
+from fedjax_act.study.config import Config
+from fedjax_act.study.experiment import build_experiment
+from fedjax_act.study.loop import CompiledRun, run_rounds
+from fedjax_act.study.work import count_work
+
+
+@pytest.fixture
+def experiment(stripes):
+    small = Config(dataset=str(stripes), model="convnet3", width=2, crop_padding=1, local_epochs=1)
+    return lambda **changes: build_experiment(replace(small, **changes), fa.load_dataset(stripes))
+
+
+def test_later_rounds_neither_compile_nor_hold_more_memory(experiment, tmp_path, caplog):
+    built = experiment(clients=500, participation=0.02, rounds=50, lr_milestones=(3, 20))
+    live_bytes, compilations = {}, {}
+
+    def observe(line):
+        if line["round"] in (1, 5, 50):
+            gc.collect()
+            live_bytes[line["round"]] = sum(array.nbytes for array in jax.live_arrays())
+            compilations[line["round"]] = caplog.text.count("Compiling")
+
+    gc.collect()
+    before = sum(array.nbytes for array in jax.live_arrays())
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        run_rounds(built, run_folder.claim(tmp_path / "run", built.config), observe)
+    assert live_bytes[50] - before == pytest.approx(live_bytes[5] - before, rel=0.05)
+    assert 0 < compilations[1] == compilations[50]
+
+
+def test_a_failure_is_recorded(experiment, tmp_path):
+    def fail_in_round_2(line):
+        if line["round"] == 2:
+            raise OSError("disk full")
+
+    built = experiment(rounds=5)
+    folder = run_folder.claim(tmp_path / "run", built.config)
+    with pytest.raises(OSError, match="disk full"):
+        run_rounds(built, folder, fail_in_round_2)
+    summary = json.loads((folder / "summary.json").read_text())
+    assert (summary["status"], summary["rounds"]) == ("failed", 2)
+    assert "disk full" in summary["reason"]
+
+
+def test_the_options_reach_the_round(experiment):
+    """One full-batch step for every client, twice, is gradient descent on all the data."""
+    built = experiment(
+        **{"clients": 3, "participation": 1, "batch_size": 999, "crop_padding": 0, "flip": False},
+        **{"lr": 0.5, "lr_milestones": (1,), "lr_decay": 0.2, "weight_decay": 0.1},
+        **{"server_lr": 1.5, "momentum": 0.7, "keep_momentum": True, "act": "swish"},
+    )
+    run = CompiledRun(built)
+    params = jax.tree.map(np.array, run.state.variables["params"])
+    pixels, labels = built.dataset.train["x"] / 255, built.dataset.train["y"]
+    network = fa.ConvNet(classes=3, act=jax.nn.swish, depth=3, width=2)
+
+    @jax.jit
+    @jax.grad
+    def gradient(params):
+        logits = network.apply({"params": params}, (pixels - pixels.mean()) / pixels.std())
+        return -jax.nn.log_softmax(logits)[np.arange(len(labels)), labels].mean()
+
+    velocity = jax.tree.map(np.zeros_like, params)
+    for step in (1.5 * 0.5, 1.5 * 0.1):
+        run.train_round()
+        velocity = jax.tree.map(
+            lambda v, g, p: 0.7 * v + g + 0.1 * p, velocity, gradient(params), params
+        )
+        params = jax.tree.map(lambda p, v, step=step: p - step * v, params, velocity)
+    actual = jax.tree.leaves(run.state.variables["params"])
+    for ours, expected in zip(actual, jax.tree.leaves(params), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=2e-6)
+
+
+def test_the_work_of_the_papers_run():
+    def blank(count):
+        return {"x": np.zeros((count, 32, 32, 3), np.uint8), "y": np.arange(count) % 10}
+
+    dataset = fa.Dataset(train=blank(50_000), test=blank(10_000), class_names=tuple("0123456789"))
+    work = count_work(build_experiment(Config(), dataset))
+    forward = 2 * (32 * 32 * 9 * (3 * 64 + 64 * 64 + 64 * 128 + 128 * 128) + 16 * 16 * 128 * 10)
+    assert (work.parameters, work.training_images) == (587_850, 10_000_000)
+    assert work.operations == forward * (3 * 10_000_000 + 200 * 10_000)

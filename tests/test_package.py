@@ -1,0 +1,73 @@
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fedjax_act.study.config import OPTIONS, flag_of
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ["cli", "report", "study", "federated", "nn", "data"]
+
+
+def test_import_and_help_start_no_backend_and_change_nothing():
+    program = """
+import os, sys, jax, flax.linen, optax
+from jax._src import xla_bridge
+before = dict(jax.config.values), dict(os.environ)
+import fedjax_act
+from fedjax_act.cli.main import execute
+assert execute(["--help"]) == 0
+try:
+    execute(["run", "--help"])
+except SystemExit as exit:
+    assert exit.code == 0
+assert not xla_bridge.backends_are_initialized()
+assert (dict(jax.config.values), dict(os.environ)) == before
+assert not {"matplotlib", "sklearn", "pooch", "PIL"} & set(sys.modules)
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "--local-epochs" in result.stdout
+
+
+@pytest.mark.parametrize("layer", LAYERS[1:])
+def test_imports_point_down(layer):
+    above = set(LAYERS[: LAYERS.index(layer)])
+    imported = {
+        node.module.split(".")[1]
+        for path in (ROOT / "fedjax_act" / layer).glob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("fedjax_act.")
+    }
+    assert imported
+    assert not imported & above
+
+
+def test_the_docs_name_every_flag():
+    text = (ROOT / "docs" / "command-line.md").read_text()
+    assert [name for name in OPTIONS if f"`{flag_of(name)}`" not in text] == []
+
+
+def run_example(heading):
+    section = (ROOT / "docs" / "library.md").read_text().partition(f"## {heading}\n")[2]
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], names)
+    return names
+
+
+def test_the_example_of_a_whole_run_under_vmap():
+    names = run_example("A whole run under jit, vmap and scan")
+    losses = np.asarray(names["infos"].train_loss)
+    assert losses.shape == (2, 20)
+    assert (losses[:, -1] < losses[:, 0] / 2).all()
+    assert losses[0, -1] != losses[1, -1]
+    assert names["accuracy"].min() > 0.7
+
+
+def test_the_example_of_ones_own_loss():
+    names = run_example("Your own loss")
+    np.testing.assert_allclose(names["state"].variables["params"], [2, -3], atol=1e-3)

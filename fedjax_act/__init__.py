@@ -7,34 +7,52 @@ from fedjax_act.data.partition import dirichlet_split
 from fedjax_act.data.sources import load_dataset
 from fedjax_act.errors import InputError
 from fedjax_act.federated.algorithm import Algorithm, RoundInfo, State
-from fedjax_act.federated.classifier import classifier, evaluate
+from fedjax_act.federated.calibration import calibrate
+from fedjax_act.federated.classifier import classifier, evaluate, residuals
+from fedjax_act.federated.constraints import Constraints
 from fedjax_act.federated.fedavg import fedavg
+from fedjax_act.federated.fedprox import fedprox
 from fedjax_act.federated.loss import LossOutput
 from fedjax_act.nn.activations import activation
 from fedjax_act.nn.conv import Conv
 from fedjax_act.nn.convnet import ConvNet
 from fedjax_act.nn.inputs import Standardized
+from fedjax_act.nn.mobilenet import MobileNetV2
+from fedjax_act.nn.norms import normalization
+from fedjax_act.nn.population import PopulationNorm, decay_mask
+from fedjax_act.nn.resnet import ResNet
+from fedjax_act.nn.vgg import VGG16
 from fedjax_act.version import __version__
 
 __all__ = [
+    "VGG16",
     "Algorithm",
     "Clients",
     "Cohort",
+    "Constraints",
     "Conv",
     "ConvNet",
     "Dataset",
     "InputError",
     "LossOutput",
+    "MobileNetV2",
+    "PopulationNorm",
+    "ResNet",
     "RoundInfo",
     "Standardized",
     "State",
     "__version__",
     "activation",
+    "calibrate",
     "classifier",
     "crop_and_flip",
+    "decay_mask",
     "dirichlet_split",
     "evaluate",
     "fedavg",
+    "fedprox",
     "load_dataset",
+    "normalization",
+    "residuals",
     "sample",
 ]

@@ -20,6 +20,8 @@ class Purpose(enum.IntEnum):
     SHUFFLE = 4
     AUGMENT = 5
     LOSS = 6
+    CALIBRATION = 7
+    RESIDUALS = 8
 
 
 def derive(key: jax.Array, purpose: Purpose, *counters: ArrayLike) -> jax.Array:

@@ -9,6 +9,8 @@ from fedjax_act.data import cifar, download
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")  # A GPU's default is coarser.
+# Compilation is most of the tests' time. Runs in a subprocess still use the optimised code.
+jax.config.update("jax_disable_most_optimizations", True)
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25
 )
@@ -17,12 +19,16 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def no_real_download(monkeypatch, tmp_path):
-    """CIFAR-10 is a miniature whose address is a closed port on this machine."""
+    """Each CIFAR is a miniature whose address is a closed port on this machine."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    archive = replace(cifar.CIFAR10.archive, url="http://127.0.0.1:0/cifar-10-binary.tar.gz")
-    monkeypatch.setattr(
-        cifar, "CIFAR10", replace(cifar.CIFAR10, archive=archive, records_per_file=4)
-    )
+    for name, layout in cifar.LAYOUTS.items():
+        miniature = replace(
+            layout,
+            archive=replace(layout.archive, url=f"http://127.0.0.1:0/{layout.archive.name}"),
+            train_files=dict.fromkeys(layout.train_files, 20 // len(layout.train_files)),
+            test_files=dict.fromkeys(layout.test_files, 4),
+        )
+        monkeypatch.setitem(cifar.LAYOUTS, name, miniature)
     monkeypatch.setenv(download.CACHE_VARIABLE, str(tmp_path / "cache"))
 
 

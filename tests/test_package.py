@@ -52,8 +52,8 @@ def test_the_docs_name_every_flag():
     assert [name for name in OPTIONS if f"`{flag_of(name)}`" not in text] == []
 
 
-def run_example(heading):
-    section = (ROOT / "docs" / "library.md").read_text().partition(f"## {heading}\n")[2]
+def run_example(heading, page="library.md"):
+    section = (ROOT / "docs" / page).read_text().partition(f"## {heading}\n")[2]
     names = {}
     exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], names)
     return names
@@ -71,3 +71,9 @@ def test_the_example_of_a_whole_run_under_vmap():
 def test_the_example_of_ones_own_loss():
     names = run_example("Your own loss")
     np.testing.assert_allclose(names["state"].variables["params"], [2, -3], atol=1e-3)
+
+
+def test_the_example_of_pn_in_ones_own_model():
+    names = run_example("In your own model", "population-normalization.md")
+    assert names["scores"]["accuracy"] > 0.85
+    assert np.median(np.abs(names["off"]["PopulationNorm_0"]["square"])) < 0.2

@@ -5,19 +5,23 @@ from dataclasses import replace
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict
 from jax.experimental import io_callback
 from workload import Batch, Federation, RoundResult, Weights, Workload
 
 import fedjax_act as fa
+from fedjax_act.study.build import build_algorithm
 from fedjax_act.study.config import Config
-from fedjax_act.study.experiment import build_algorithm, build_experiment
+from fedjax_act.study.experiment import build_experiment
 from fedjax_act.study.loop import CompiledRun
 
 
 class Side:
     def __init__(self, workload: Workload) -> None:
         config = Config(
-            act="tanh",
+            act=workload.act,
+            model=workload.model,
+            norm=workload.norm,
             data_dir=workload.data_dir,
             width=workload.width,
             clients=workload.clients,
@@ -49,12 +53,23 @@ class Side:
             holdings=[row[:size] for row, size in zip(clients.indices, clients.sizes, strict=True)],
             mean=mean,
             deviation=deviation,
+            width=self.experiment.config.width,
             weights=self.weights(),
         )
 
     def weights(self) -> Weights:
-        layers = sorted(self.run.state.variables["params"].items())
-        return [(np.array(layer["kernel"]), np.array(layer["bias"])) for _, layer in layers]
+        # A fresh `init` lists layers as they ran; `jit` has sorted the state's by name.
+        order = []
+
+        def note_order() -> None:
+            image = self.experiment.dataset.train["x"][:1]
+            order.extend(
+                flatten_dict(self.experiment.model.init(jax.random.key(0), image)["params"])
+            )
+
+        jax.eval_shape(note_order)
+        params = flatten_dict(self.run.state.variables["params"])
+        return [np.array(params[path]) for path in order]
 
     def train_round(self) -> RoundResult:
         started = time.perf_counter()

@@ -1,10 +1,10 @@
-"""FedAvg on ConvNet4 in plain PyTorch, on the CPU. It shares no code with the package."""
+"""FedAvg in plain PyTorch, on the CPU. It shares no code with the package."""
 
-import itertools
 import time
 from collections.abc import Iterable, Iterator
 
 import numpy as np
+import pytorch_models
 import torch
 from torch import nn
 from workload import Batch, Federation, RoundResult, Weights, Workload
@@ -27,7 +27,9 @@ class Side:
     def configure(self, channels_last: bool, compiled: bool, piece: int) -> None:
         """Start again from the first weights, with these speed settings."""
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
-        self.model = _convnet(self.federation.weights).to(memory_format=self.layout)
+        model = pytorch_models.build(self.workload.model, self.workload.act, self.federation.width)
+        _assign(model.parameters(), map(_from_flax, self.federation.weights))
+        self.model = model.to(memory_format=self.layout)
         torch.compiler.reset()
         self.forward = torch.compile(self.model, dynamic=False) if compiled else self.model
         self.piece, self.rounds_done = piece, 0
@@ -60,15 +62,12 @@ class Side:
         return self._round(clients, cohort)
 
     def weights(self) -> Weights:
-        *convolutions, head = (m for m in self.model if isinstance(m, nn.Conv2d | nn.Linear))
-        kernels = [layer.weight.permute(2, 3, 1, 0) for layer in convolutions]
-        kernels.append(head.weight.view(10, -1, 16, 16).permute(2, 3, 1, 0).reshape(-1, 10))
-        layers = zip(kernels, (*convolutions, head), strict=True)
-        return [(kernel.detach().numpy(), layer.bias.detach().numpy()) for kernel, layer in layers]
+        return [_to_flax(parameter.detach()) for parameter in self.model.parameters()]
 
     @torch.no_grad()
     def test_accuracy(self) -> float:
         images, labels = _tensors(self.federation.test)
+        self.model.eval()
         guesses = [self.model(self._standardize(part)).argmax(1) for part in images.split(50)]
         return (torch.cat(guesses) == labels).float().mean().item()
 
@@ -76,11 +75,12 @@ class Side:
         started = time.perf_counter()
         workload, parameters = self.workload, list(self.model.parameters())
         rate = workload.lr * (0.1 if self.rounds_done >= workload.lr_milestone else 1)
-        server = [parameter.detach().clone() for parameter in parameters]
-        total = [torch.zeros_like(parameter) for parameter in parameters]
+        shared = parameters + [b for b in self.model.buffers() if b.is_floating_point()]
+        server = [value.detach().clone() for value in shared]
+        total = [torch.zeros_like(value) for value in shared]
         loss_sum, seen = 0.0, 0
         for batches in cohort:
-            _assign(parameters, server)
+            _assign(shared, server)
             optimizer = torch.optim.SGD(
                 parameters,
                 rate,
@@ -92,9 +92,9 @@ class Side:
                 loss_sum += self._accumulate_gradient(images, labels) * len(labels)
                 seen += len(labels)
                 optimizer.step()
-            for summed, parameter in zip(total, parameters, strict=True):
-                summed += parameter.detach()
-        _assign(parameters, [summed / len(cohort) for summed in total])
+            for summed, value in zip(total, shared, strict=True):
+                summed += value.detach()
+        _assign(shared, [summed / len(cohort) for summed in total])
         self.rounds_done += 1
         seconds = time.perf_counter() - started
         return RoundResult(
@@ -134,17 +134,12 @@ def _crop_and_flip(images: torch.Tensor) -> torch.Tensor:
     return padded[torch.arange(count)[:, None, None], rows[:, :, None], columns[:, None, :]]
 
 
-def _convnet(weights: Weights) -> nn.Sequential:
-    *convolutions, (head, head_bias) = [tuple(map(torch.from_numpy, layer)) for layer in weights]
-    layers, values = [], []
-    for kernel, bias in convolutions:
-        layers += [nn.Conv2d(kernel.shape[2], kernel.shape[3], 3, padding=1), nn.Tanh()]
-        values.append((kernel.permute(3, 2, 0, 1), bias))
-    # PyTorch flattens channels first.
-    values.append((head.view(16, 16, -1, 10).permute(3, 2, 0, 1).reshape(10, -1), head_bias))
-    model = nn.Sequential(*layers, nn.MaxPool2d(2), nn.Flatten(), nn.Linear(len(head), 10))
-    _assign(model.parameters(), itertools.chain(*values))
-    return model
+def _from_flax(weight: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(weight.transpose(3, 2, 0, 1) if weight.ndim == 4 else weight.T)
+
+
+def _to_flax(weight: torch.Tensor) -> np.ndarray:
+    return weight.numpy().transpose(2, 3, 1, 0) if weight.ndim == 4 else weight.numpy().T
 
 
 @torch.no_grad()

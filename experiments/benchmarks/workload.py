@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-# Convolutions as (kernel [3, 3, in, out], bias), then the linear layer as (kernel [in, out], bias).
-Weights = list[tuple[np.ndarray, np.ndarray]]
+# In the order in which layers run; kernels are [height, width, in, out] or [in, out].
+Weights = list[np.ndarray]
 Batch = tuple[np.ndarray, np.ndarray]  # uint8 images [n, 32, 32, 3], and labels
 
 
@@ -16,7 +16,10 @@ class Workload:
     """The paper's protocol, with a cohort and epochs small enough to repeat."""
 
     data_dir: str | None
-    width: int
+    model: str
+    act: str
+    width: int | None
+    norm: str | None = None  # The peer always has the model's own.
     cohort: int
     epochs: int
     clients: int = 100
@@ -36,6 +39,7 @@ class Federation:
     holdings: list[np.ndarray]
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
+    width: int
     weights: Weights
 
 

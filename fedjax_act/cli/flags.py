@@ -14,7 +14,8 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, Pri
 from fedjax_act.errors import InputError, suggestion
 from fedjax_act.study import checks
 from fedjax_act.study.config import OPTIONS, Config, flag_of, option
-from fedjax_act.study.presets import PRESETS
+from fedjax_act.study.presets import PRESETS, preset_config
+from fedjax_act.study.resolve import unresolve
 from fedjax_act.study.run_folder import read_config
 
 _HELP = {"-h", "--help"}
@@ -53,17 +54,18 @@ class Request:
 
 def parse_run_flags(arguments: Sequence[str], program: str) -> Request:
     _check_names(arguments)
-    preset, config_path = _find_start(arguments)
+    found = _find_start(arguments)
+    preset, config_path = found.preset, found.config
     expected_checksum = None
     if config_path is not None:
-        start, expected_checksum = read_config(Path(config_path).expanduser())
-        origin = f"Options from {config_path}."
+        saved, expected_checksum = read_config(Path(config_path).expanduser())
+        start, origin = unresolve(saved), f"Options from {config_path}."
     elif preset is not None:
-        start, origin = PRESETS[preset], f"Preset {preset}."
+        start, origin = preset_config(preset, found.algorithm), f"Preset {preset}."
     else:
         # Help must not start a backend, which would take a GPU's memory.
         preset, origin = ("paper", "") if _HELP & set(arguments) else _preset_for_hardware()
-        start = PRESETS[preset]
+        start = preset_config(preset, found.algorithm)
     flags = tyro.cli(
         _Flags,
         default=_Flags(**asdict(start)),
@@ -96,19 +98,21 @@ def _preset_for_hardware() -> tuple[str, str]:
     )
 
 
-def _find_start(arguments: Sequence[str]) -> tuple[str | None, str | None]:
+def _find_start(arguments: Sequence[str]) -> _Flags:
+    """The flags that decide the others' defaults."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--preset")
     parser.add_argument("--config")
+    parser.add_argument("--algorithm", default=Config.algorithm)
     try:
         found = parser.parse_known_args(arguments)[0]
     except argparse.ArgumentError as error:
         raise InputError(f"{error.argument_name} needs a value.") from None
     if found.preset is not None and found.config is not None:
         raise InputError("--preset and --config each set every option. Give only one of them.")
-    flags = _Flags(preset=found.preset, config=found.config)
+    flags = _Flags(**vars(found))
     flags.check_each()
-    return flags.preset, flags.config
+    return flags
 
 
 def _check_names(arguments: Sequence[str]) -> None:
@@ -137,6 +141,14 @@ def _registry() -> ConstructorRegistry:
                 nargs=1,
                 metavar="N",
                 instance_from_str=lambda words: _number(words[0]),
+                is_instance=lambda _: True,
+                str_from_instance=lambda value: [str(value)],
+            )
+        if info.type == str | None:  # tyro would read the word None, as in --norm=None, as unset.
+            return PrimitiveConstructorSpec(
+                nargs=1,
+                metavar="STR",
+                instance_from_str=lambda words: words[0],
                 is_instance=lambda _: True,
                 str_from_instance=lambda value: [str(value)],
             )

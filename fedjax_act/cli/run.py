@@ -78,8 +78,7 @@ def _train(experiment: Experiment, folder: Path) -> dict[str, Any]:
 def _describe(experiment: Experiment, work: Work) -> str:
     config = experiment.config
     return (
-        f"{config.model} with {config.act} ({work.parameters:,} parameters) on {config.dataset}, "
-        f"{config.cohort_size} of {config.clients} clients a round, alpha {config.alpha:g}.\n"
+        f"{config.title()}.\n{work.parameters:,} parameters, "
         f"{config.rounds:,} rounds: {work.training_images:,} training images, "
         f"{work.test_images:,} test images, {work.operations / 1e12:,.2f} TFLOP, "
         f"on {describe_device()['kind']}."

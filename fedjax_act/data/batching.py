@@ -1,10 +1,14 @@
 """Cutting a client's samples into batches of one shape."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
+import optax
 from jax.typing import ArrayLike
 
 from fedjax_act.keys import per_position
+from fedjax_act.trees import PyTree, take_rows
 
 
 def shuffle(key: jax.Array, indices: jax.Array, size: jax.Array) -> jax.Array:
@@ -28,3 +32,28 @@ def batch_positions(
     """
     positions = jnp.arange(batch_size) + number * batch_size
     return jnp.minimum(positions, jnp.asarray(size) - 1), positions < size
+
+
+def mean_over_batches(
+    batch_mean: Callable[[PyTree, jax.Array], PyTree],
+    data: PyTree,
+    size: ArrayLike,
+    batch_size: int,
+) -> PyTree:
+    """The mean over the first `size` rows, from `batch_mean(batch, mask)` of each batch."""
+
+    # Jitted so that finding the sum's shapes and running the loop share one trace.
+    @jax.jit
+    def share(number: jax.Array) -> PyTree:
+        positions, mask = batch_positions(number, batch_size, size)
+        return optax.tree.scale(mask.sum(), batch_mean(take_rows(data, positions), mask))
+
+    def add(number: jax.Array, total: PyTree) -> PyTree:
+        return optax.tree.add(total, share(number))
+
+    first = jnp.zeros((), jnp.int32)
+    zeros = optax.tree.zeros_like(share.eval_shape(first))
+    total = jax.lax.fori_loop(
+        first, count_batches(size, batch_size).astype(first.dtype), add, zeros
+    )
+    return jax.tree.map(lambda leaf: leaf / size, total)

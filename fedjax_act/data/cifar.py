@@ -1,4 +1,4 @@
-"""CIFAR-10 (Krizhevsky, Nair and Hinton) from its official binary files."""
+"""CIFAR-10 and CIFAR-100 (Krizhevsky, Nair and Hinton) from their official binary files."""
 
 import tarfile
 import zlib
@@ -21,30 +21,43 @@ class Layout:
 
     archive: Download
     folder: str
-    train_files: tuple[str, ...]
-    test_file: str
-    records_per_file: int
-    class_names: tuple[str, ...]
+    train_files: dict[str, int]  # records by name
+    test_files: dict[str, int]
+    label_bytes: int  # of which the last is the class
+    classes: int
+    names_file: str
 
     @property
     def files(self) -> tuple[str, ...]:
-        return (*self.train_files, self.test_file)
+        return (*self.train_files, *self.test_files)
 
 
-CIFAR10 = Layout(
-    archive=Download(
-        "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
-        "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
+LAYOUTS = {
+    "cifar10": Layout(
+        archive=Download(
+            "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
+            "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
+        ),
+        folder="cifar-10-batches-bin",
+        train_files={f"data_batch_{number}.bin": 10_000 for number in range(1, 6)},
+        test_files={"test_batch.bin": 10_000},
+        label_bytes=1,
+        classes=10,
+        names_file="batches.meta.txt",
     ),
-    folder="cifar-10-batches-bin",
-    train_files=tuple(f"data_batch_{number}.bin" for number in range(1, 6)),
-    test_file="test_batch.bin",
-    records_per_file=10_000,
-    class_names=(
-        *("airplane", "automobile", "bird", "cat", "deer"),
-        *("dog", "frog", "horse", "ship", "truck"),
+    "cifar100": Layout(
+        archive=Download(
+            "https://www.cs.toronto.edu/~kriz/cifar-100-binary.tar.gz",
+            "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec",
+        ),
+        folder="cifar-100-binary",
+        train_files={"train.bin": 50_000},
+        test_files={"test.bin": 10_000},
+        label_bytes=2,
+        classes=100,
+        names_file="fine_label_names.txt",
     ),
-)
+}
 
 
 def load_cifar(layout: Layout, data_dir: Path | None, notify: Callable[[str], None]) -> Dataset:
@@ -55,15 +68,23 @@ def load_cifar(layout: Layout, data_dir: Path | None, notify: Callable[[str], No
         reason = str(error).splitlines()[0].rstrip(":")
         raise InputError(f"Cannot read {source}: {reason}. {_fetch_again(layout)}") from None
 
-    def read_split(names: tuple[str, ...]) -> dict[str, np.ndarray]:
-        records = np.concatenate([_records(layout, source / n, contents.pop(n)) for n in names])
+    def read_split(files: dict[str, int]) -> dict[str, np.ndarray]:
+        records = np.concatenate(
+            [_records(layout, source / name, contents.pop(name), n) for name, n in files.items()]
+        )
         images = records[:, -_PIXELS:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-        return split(images, records[:, 0])
+        return split(images, records[:, layout.label_bytes - 1])
 
+    names = contents.get(layout.names_file, b"").decode("utf-8-sig", "replace").split()
+    if names and len(names) != layout.classes:
+        raise InputError(
+            f"{source / layout.names_file} names {len(names)} classes, not {layout.classes}. "
+            + _fetch_again(layout)
+        )
     return Dataset(
         train=read_split(layout.train_files),
-        test=read_split((layout.test_file,)),
-        class_names=layout.class_names,
+        test=read_split(layout.test_files),
+        class_names=tuple(names or map(str, range(layout.classes))),
     )
 
 
@@ -86,12 +107,13 @@ def _locate(layout: Layout, data_dir: Path) -> Path:
 
 
 def _read_folder(layout: Layout, folder: Path) -> dict[str, bytes]:
-    return {name: (folder / name).read_bytes() for name in layout.files}
+    optional = [layout.names_file] if (folder / layout.names_file).exists() else []
+    return {name: (folder / name).read_bytes() for name in (*layout.files, *optional)}
 
 
 def _read_tar(layout: Layout, path: Path) -> dict[str, bytes]:
     """Reads into memory, so nothing in an archive can choose where a file is written."""
-    contents = dict.fromkeys(layout.files, b"")
+    contents = dict.fromkeys((*layout.files, layout.names_file), b"")
     with tarfile.open(path) as archive:
         for member in archive:
             name = member.name.rpartition("/")[2]
@@ -100,14 +122,14 @@ def _read_tar(layout: Layout, path: Path) -> dict[str, bytes]:
     return contents
 
 
-def _records(layout: Layout, path: Path, content: bytes) -> np.ndarray:
-    expected = layout.records_per_file * (1 + _PIXELS)
+def _records(layout: Layout, path: Path, content: bytes, count: int) -> np.ndarray:
+    expected = count * (layout.label_bytes + _PIXELS)
     if len(content) != expected:
         raise InputError(
             f"{path} has {len(content):,} bytes, not {expected:,}. {_fetch_again(layout)}"
         )
-    records = np.frombuffer(content, np.uint8).reshape(layout.records_per_file, -1)
-    if (label := records[:, 0].max()) >= len(layout.class_names):
+    records = np.frombuffer(content, np.uint8).reshape(count, -1)
+    if (label := records[:, layout.label_bytes - 1].max()) >= layout.classes:
         raise InputError(f"{path} is damaged: it holds the label {label}. {_fetch_again(layout)}")
     return records
 

@@ -10,7 +10,7 @@ from fedjax_act.data.digits import load_digits
 from fedjax_act.data.npz import load_npz
 from fedjax_act.errors import InputError, check_choice
 
-NAMED_DATASETS = ("digits", "cifar10")
+NAMED_DATASETS = ("digits", *cifar.LAYOUTS)
 
 
 def check_source(name: str, source: object) -> str:
@@ -29,15 +29,15 @@ def load_dataset(
     data_dir: str | os.PathLike[str] | None = None,
     notify: Callable[[str], None] = print,
 ) -> Dataset:
-    """Load "digits", "cifar10" or the path of an `.npz`.
+    """Load "digits", "cifar10", "cifar100" or the path of an `.npz`.
 
-    CIFAR-10 comes from its official binary files in `data_dir`. Without `data_dir` it is
+    CIFAR comes from its official binary files in `data_dir`. Without `data_dir` it is
     downloaded once, which `notify` is told.
     """
     source = check_source("source", os.fspath(source))
     if source == "digits":
         return load_digits()
-    if source == "cifar10":
+    if source in cifar.LAYOUTS:
         folder = None if data_dir is None else Path(data_dir).expanduser()
-        return cifar.load_cifar(cifar.CIFAR10, folder, notify)
+        return cifar.load_cifar(cifar.LAYOUTS[source], folder, notify)
     return load_npz(Path(source).expanduser())

@@ -4,7 +4,7 @@ Batches are dicts of images "x" and labels "y". The model gets uint8 images scal
 `train` and `mask` where its `__call__` names them.
 """
 
-import math
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -12,27 +12,31 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fedjax_act.data.batching import batch_positions
+from fedjax_act.data.batching import mean_over_batches
 from fedjax_act.errors import check_whole
 from fedjax_act.federated.loss import Loss, LossOutput, Variables
 from fedjax_act.nn.inputs import accepted_by, as_float
-from fedjax_act.trees import PyTree, count_rows, take_rows
+from fedjax_act.nn.moments import widened
+from fedjax_act.trees import PyTree, count_rows
+
+_TOP = {"accuracy": 1, "top2_accuracy": 2, "top3_accuracy": 3}
 
 
 def classifier(model: nn.Module) -> Loss:
-    """The model's cross-entropy, as a loss function for `fedavg`."""
+    """The model's cross-entropy, with its statistics and residuals, as a loss for `fedavg`."""
 
     def loss(variables: Variables, key: jax.Array, batch: PyTree, mask: jax.Array) -> LossOutput:
-        logits, statistics = model.apply(
+        logits, written = model.apply(
             variables,
             as_float(batch["x"]),
-            rngs={"dropout": key},
-            mutable=[name for name in variables if name != "params"],
+            rngs={"dropout": key, "noise": jax.random.fold_in(key, 0)},
+            mutable=["residuals", *(variables.keys() - {"params", "multipliers"})],
             **accepted_by(model, train=True, mask=mask),
         )
-        losses = _cross_entropy(logits, batch["y"])
-        mean = losses.sum(where=mask) / jnp.maximum(mask.sum(), 1)
-        return LossOutput(loss=mean, statistics=dict(statistics))
+        statistics = dict(written)
+        residuals = statistics.pop("residuals", None)
+        mean = _mean(_cross_entropy(logits, batch["y"]), mask)
+        return LossOutput(loss=mean, statistics=statistics, residuals=residuals)
 
     return loss
 
@@ -40,25 +44,44 @@ def classifier(model: nn.Module) -> Loss:
 def evaluate(
     model: nn.Module, variables: Variables, data: PyTree, *, batch_size: int = 100
 ) -> dict[str, jax.Array]:
-    """The mean "loss" and "accuracy" (0 to 1) over all of `data`, whatever the batch size."""
-    size = count_rows("data", data)
-    batch_size = min(check_whole("batch_size", batch_size), size)
+    """The mean "loss", "accuracy", "top2_accuracy" and "top3_accuracy" (0 to 1) over `data`."""
 
-    def batch_sums(number: jax.Array) -> dict[str, jax.Array]:
-        positions, mask = batch_positions(number, batch_size, size)
-        batch = take_rows(data, positions)
+    def batch_means(batch: PyTree, mask: jax.Array) -> dict[str, jax.Array]:
         arguments = accepted_by(model, train=False, mask=mask)
         logits: Any = model.apply(variables, as_float(batch["x"]), **arguments)
-        correct = (jnp.argmax(logits, -1) == batch["y"]) & ~jnp.isnan(logits).any(-1)
-        return {
-            "loss": _cross_entropy(logits, batch["y"]).sum(where=mask),
-            "accuracy": correct.sum(where=mask),
-        }
+        # Ties go to the lower class, as in argmax. A NaN is never right.
+        place = jnp.argmax(jnp.argsort(-logits) == batch["y"][:, None], axis=-1)
+        valid = ~jnp.isnan(logits).any(-1)
+        means = {name: _mean(valid & (place < top), mask) for name, top in _TOP.items()}
+        return {"loss": _mean(_cross_entropy(logits, batch["y"]), mask), **means}
 
-    sums = jax.lax.map(batch_sums, jnp.arange(math.ceil(size / batch_size)))
-    return {name: values.sum() / size for name, values in sums.items()}
+    return _over_all(batch_means, data, batch_size)
+
+
+def residuals(
+    model: nn.Module, variables: Variables, data: PyTree, *, batch_size: int = 100
+) -> PyTree:
+    """How far each channel of each PN layer is from its constraints, over all of `data`."""
+
+    def batch_means(batch: PyTree, mask: jax.Array) -> PyTree:
+        arguments = accepted_by(model, train=False, mask=mask)
+        _, written = model.apply(variables, as_float(batch["x"]), mutable="residuals", **arguments)
+        return written.get("residuals", {})
+
+    return _over_all(batch_means, data, batch_size)
+
+
+def _over_all(
+    batch_means: Callable[[PyTree, jax.Array], PyTree], data: PyTree, batch_size: int
+) -> PyTree:
+    size = count_rows("data", data)
+    batch_size = min(check_whole("batch_size", batch_size), size)
+    return mean_over_batches(batch_means, data, size, batch_size)
+
+
+def _mean(values: jax.Array, mask: jax.Array) -> jax.Array:
+    return values.sum(where=mask) / jnp.maximum(mask.sum(), 1)
 
 
 def _cross_entropy(logits: Any, labels: jax.Array) -> jax.Array:
-    logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
-    return jnp.asarray(optax.softmax_cross_entropy_with_integer_labels(logits, labels))
+    return jnp.asarray(optax.softmax_cross_entropy_with_integer_labels(widened(logits), labels))

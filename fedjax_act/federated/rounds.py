@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +12,11 @@ from fedjax_act.data.clients import Cohort
 from fedjax_act.errors import InputError, check_whole
 from fedjax_act.federated.aggregation import client_weight, weighted_mean
 from fedjax_act.federated.algorithm import RoundInfo, State
-from fedjax_act.federated.local import LocalTraining, train_client
-from fedjax_act.federated.loss import Variables
+from fedjax_act.federated.local import LocalTraining
+from fedjax_act.federated.loss import Loss, Variables
 from fedjax_act.federated.mapping import Upload, map_clients
+from fedjax_act.federated.options import ClientOptimizer, Options
 from fedjax_act.trees import PyTree, all_finite, count_rows, take_rows
-
-# An optax optimiser, or a function from the number of rounds done to one.
-ClientOptimizer: TypeAlias = (
-    optax.GradientTransformation | Callable[[jax.Array], optax.GradientTransformation]
-)
 
 
 class _Outcome(NamedTuple):
@@ -29,21 +25,14 @@ class _Outcome(NamedTuple):
     kept: PyTree
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False)
 class Rounds:
     """An algorithm's choices. Its `init` and `step` are the algorithm."""
 
-    training: LocalTraining
+    loss: Loss
     optimizer: ClientOptimizer
-    server_optimizer: optax.GradientTransformation
-    aggregation: str
-    keep_momentum: bool
-    drop_diverged: bool
-    client_chunk: int | None
-
-    def __post_init__(self) -> None:
-        if self.client_chunk is not None:
-            check_whole("client_chunk", self.client_chunk)
+    options: Options
+    penalty: Callable[[PyTree, PyTree], jax.Array] | None = None
 
     def init(self, key: jax.Array, variables: Variables, *, clients: int | None = None) -> State:
         if not isinstance(variables, Mapping) or "params" not in variables:
@@ -51,7 +40,7 @@ class Rounds:
         # Copies, so that donating the state leaves the caller's arrays alone.
         variables = jax.tree.map(lambda v: jnp.array(v, jnp.result_type(v)), dict(variables))
         round, table = jnp.zeros((), jnp.int32), None
-        if self.keep_momentum:
+        if self.options.keep_momentum:
             rows = check_whole("With keep_momentum, init's clients", clients)
             row = self._optimizer_at(round).init(variables["params"])
             table = jax.tree.map(lambda leaf: jnp.repeat(leaf[None], rows, axis=0), row)
@@ -60,7 +49,7 @@ class Rounds:
             round=round,
             diverged=jnp.zeros((), bool),
             key=key.copy(),
-            server=self.server_optimizer.init(variables["params"]),
+            server=self._server_optimizer.init(variables["params"]),
             clients=table,
         )
 
@@ -69,13 +58,13 @@ class Rounds:
         # A diverged run that is scanned on trains nobody, and so costs next to nothing.
         cohort = replace(cohort, sizes=jnp.where(state.diverged, 0, cohort.sizes))
         summed, outcomes = map_clients(
-            lambda client: self._upload(state, data, client), cohort, self.client_chunk
+            lambda client: self._upload(state, data, client), cohort, self.options.client_chunk
         )
-        update = weighted_mean(self.aggregation, summed, cohort.population_size)
+        update = weighted_mean(self.options.aggregation, summed, cohort.population_size)
         variables, server = self._apply(state, update)
 
         finite = outcomes.finite
-        clients_good = finite.all() | (self.drop_diverged & (summed.weight > 0))
+        clients_good = finite.all() | (self.options.drop_diverged & (summed.weight > 0))
         good = ~state.diverged & clients_good & all_finite(variables)
         variables, server = optax.tree.where(
             good, (variables, server), (state.variables, state.server)
@@ -88,13 +77,17 @@ class Rounds:
             round=state.round + good,
             diverged=~good,
         )
-        seen = self.training.epochs * cohort.sizes
+        seen = self.options.epochs * cohort.sizes
         return state, RoundInfo(
             clients=cohort.ids,
             client_diverged=~finite,
             train_loss=outcomes.loss_sum.sum(where=finite) / seen.sum(where=finite),
             samples=seen.sum(),
         )
+
+    @property
+    def _server_optimizer(self) -> optax.GradientTransformation:
+        return self.options.server_optimizer or optax.sgd(1.0)
 
     def _optimizer_at(self, round: jax.Array) -> optax.GradientTransformation:
         if isinstance(self.optimizer, optax.GradientTransformation):
@@ -105,17 +98,24 @@ class Rounds:
         optimizer = self._optimizer_at(state.round)
         start = (
             take_rows(state.clients, client.rows)
-            if self.keep_momentum
+            if self.options.keep_momentum
             else optimizer.init(state.variables["params"])
         )
-        local = train_client(
-            self.training, optimizer, state.variables, start, state.key, state.round, data, client
+        training = LocalTraining(
+            loss=self.loss,
+            penalty=self.penalty,
+            optimizer=optimizer,
+            options=self.options,
+            start=state.variables,
+            key=state.key,
+            round=state.round,
         )
+        local = training.train(start, data, client)
         update = optax.tree.sub(local.variables, state.variables)
         finite = all_finite((update, local.loss_sum))
-        kept = local.optimizer_state if self.keep_momentum else None
+        kept = local.optimizer_state if self.options.keep_momentum else None
         return Upload(
-            weight=jnp.where(finite, client_weight(self.aggregation, client.sizes), 0),
+            weight=jnp.where(finite, client_weight(self.options.aggregation, client.sizes), 0),
             summed=update,
             stacked=_Outcome(finite, local.loss_sum, kept),
         )
@@ -124,7 +124,7 @@ class Rounds:
         """The server optimiser moves `params` alone: it could turn a variance negative."""
         params = state.variables["params"]
         gradient = optax.tree.cast_like(optax.tree.scale(-1, update["params"]), params)
-        step, server = self.server_optimizer.update(gradient, state.server, params)
+        step, server = self._server_optimizer.update(gradient, state.server, params)
         variables: PyTree = optax.apply_updates(state.variables, {**update, "params": step})
         return variables, server
 

@@ -4,6 +4,7 @@ On a CPU, XLA runs a convolution inside a loop body, and any convolution's gradi
 that is tens of times slower than PyTorch. So there the work is restated as matrix products.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fedjax_act.nn.patches import patch_conv
+from fedjax_act.nn.patches import depthwise_conv, patch_conv
+from fedjax_act.nn.pieces import in_pieces
 from fedjax_act.nn.winograd import TILE, winograd_conv
 
 _CHANNELS_LAST = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
@@ -84,7 +86,18 @@ def _cpu_conv(
         x = _pad(x, [[max(edge - 1, 0) for edge in edges] for edges in padding])
         y = _pad(winograd_conv(x, kernel), [[min(e - 1, 0) for e in edges] for edges in padding])
     else:
-        y = patch_conv(_pad(x, padding), kernel, strides, dilation, groups)
+
+        def direct(x: jax.Array, kernel: jax.Array) -> jax.Array:
+            if groups == x.shape[-1] == kernel.shape[-1]:
+                return depthwise_conv(_pad(x, padding), kernel, strides, dilation)
+            return patch_conv(_pad(x, padding), kernel, strides, dilation, groups)
+
+        taps = math.prod(kernel.shape[:2])
+        y = (
+            in_pieces(direct, x, kernel, taps / math.prod(strides))
+            if taps > 1
+            else direct(x, kernel)
+        )
     return y.astype(dtype)
 
 

@@ -1,12 +1,27 @@
 """The models that `--model` names."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 from fedjax_act.nn.convnet import DEPTHS, ConvNet
+from fedjax_act.nn.mobilenet import MobileNetV2
+from fedjax_act.nn.network import Network
+from fedjax_act.nn.norms import NORMS
+from fedjax_act.nn.resnet import ResNet
+from fedjax_act.nn.vgg import VGG16
 
-# Each takes `classes`, `act`, `dtype` and, unless its own will do, `width`.
-MODELS: dict[str, Callable[..., Any]] = {
-    f"convnet{depth}": partial(ConvNet, depth=depth) for depth in DEPTHS
+
+class Architecture(NamedTuple):
+    family: type[Network]
+    arguments: dict[str, int]
+
+    @property
+    def own_norm(self) -> str:
+        return next(name for name, norm in NORMS.items() if norm is self.family.norm)
+
+
+MODELS = {
+    **{f"convnet{depth}": Architecture(ConvNet, {"depth": depth}) for depth in DEPTHS},
+    **{f"resnet{depth}": Architecture(ResNet, {"depth": depth}) for depth in (20, 32, 44)},
+    "mobilenetv2": Architecture(MobileNetV2, {}),
+    "vgg16": Architecture(VGG16, {}),
 }

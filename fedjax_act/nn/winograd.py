@@ -17,6 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fedjax_act.nn.pieces import in_pieces
+
 TILE = 4
 _SPAN = TILE + 2
 
@@ -43,7 +45,9 @@ def winograd_conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
     _, height, width, _ = x.shape
     x = jnp.pad(x, ((0, 0), (0, -height % TILE), (0, -width % TILE), (0, 0)))
     spectrum = jnp.asarray(_KERNEL_2D, kernel.dtype) @ kernel.reshape(9, -1)
-    return _convolve(x, spectrum.reshape(_SPAN**2, *kernel.shape[2:]))[:, :height, :width]
+    growth = (_SPAN / TILE) ** 2 * max(kernel.shape[2:]) / x.shape[-1]
+    y = in_pieces(_convolve, x, spectrum.reshape(_SPAN**2, *kernel.shape[2:]), growth)
+    return y[:, :height, :width]
 
 
 @jax.custom_vjp

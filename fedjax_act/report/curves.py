@@ -22,11 +22,7 @@ def draw_curves(folder: Path, config: Config) -> None:
         return [line["round"] for line in measured], [scale * line[name] for line in measured]
 
     figure = Figure(figsize=(10, 4), layout="constrained")
-    figure.suptitle(
-        f"{config.model} with {config.act} on {Path(config.dataset).name}: "
-        f"{config.cohort_size} of {config.clients} clients a round, alpha {config.alpha:g}",
-        parse_math=False,
-    )
+    figure.suptitle(config.title(), parse_math=False)
     accuracy, loss = figure.subplots(1, 2)
     accuracy.plot(*series("test_accuracy", 100), ".-", color=_BLUE, clip_on=False)
     accuracy.set(ylabel="Test accuracy (%)", ylim=(0, 100))

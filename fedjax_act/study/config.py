@@ -3,13 +3,17 @@
 import math
 from dataclasses import dataclass, field, fields
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
+from fedjax_act.data import cifar
 from fedjax_act.data.sources import NAMED_DATASETS, check_source
 from fedjax_act.errors import InputError
 from fedjax_act.federated.aggregation import AGGREGATIONS
 from fedjax_act.nn.activations import ACTIVATIONS
 from fedjax_act.nn.models import MODELS
+from fedjax_act.nn.norms import NORMS
+from fedjax_act.nn.population import FORMS, NOISE_MODES, NOISES
 from fedjax_act.study import checks
 
 
@@ -38,6 +42,14 @@ class Config:
     width: int | None = option(
         None, checks.optional(checks.whole()), "The first layer's filters. None: the model's own."
     )
+    norm: str | None = option(
+        None,
+        checks.optional(checks.one_of(NORMS)),
+        f"The normalisation: {', '.join(NORMS)}. Left out: the model's own.",
+    )
+    gn_groups: int = option(4, checks.whole(), "GroupNorm's groups.")
+    gelu: str = _choice("tanh", ("tanh", "erf"), "GeLU's form")
+    resnet_act: str = _choice("everywhere", ("everywhere", "stem"), "Where a ResNet uses --act")
 
     dataset: str = option(
         "cifar10", check_source, f"{', '.join(NAMED_DATASETS)}, or the path of an .npz file."
@@ -47,13 +59,17 @@ class Config:
     )
     crop_padding: int = option(4, checks.whole(0), "Pixels of padding before the random crop.")
     flip: bool = option(True, checks.switch, "Mirror half of the training images.")
+    deviations: str = _choice(
+        "training-set", ("training-set", "released-code"), "What standardises CIFAR-10's channels"
+    )
 
     clients: int = option(100, checks.whole(), "Clients in the federation.")
     participation: float = option(0.2, checks.fraction, "The share of clients in each round.")
     partition: str = _choice("dirichlet", ("dirichlet",), "How the data is divided")
     alpha: float = option(0.1, checks.positive, "Dirichlet concentration; lower is more skewed.")
 
-    algorithm: str = _choice("fedavg", ("fedavg",), "The algorithm")
+    algorithm: str = _choice("fedavg", ("fedavg", "fedprox", "centralized"), "The algorithm")
+    prox_mu: float = option(0.01, checks.not_negative, "FedProx's pull toward the server.")
     aggregation: str = _choice("uniform", AGGREGATIONS, "How updates are weighted")
     server_lr: float = option(1.0, checks.positive, "Scales the server's step; 1 is the mean.")
     drop_diverged: bool = option(
@@ -71,7 +87,21 @@ class Config:
     momentum: float = option(0.9, checks.below_one, "The clients' SGD momentum.")
     keep_momentum: bool = option(False, checks.switch, "Clients keep momentum between rounds.")
     weight_decay: float = option(1e-4, checks.not_negative, "Times a weight, joins its gradient.")
+    clip_norm: float | None = option(
+        None,
+        checks.optional(checks.not_negative),
+        "The gradient's largest norm; 0 is no limit. None: 2 for pn and npn, else 0.",
+    )
     seed: int = option(0, checks.whole(0), "Decides the split, weights, cohorts and batches.")
+
+    pn_form: str = _choice("scaled", FORMS, "How PN's mu and gamma are learnt")
+    pn_weight: float = option(0.01, checks.not_negative, "Scales PN's multiplier terms.")
+    pn_rho: float = option(0.01, checks.not_negative, "Scales half of PN's squared residuals.")
+    multiplier_lr: float = option(0.01, checks.not_negative, "The rate of the multipliers' ascent.")
+    multiplier_decay: float = option(1.0, checks.not_negative, "The multipliers' weight decay.")
+    noise: str = _choice("gaussian", NOISES, "NPN's noise")
+    noise_variance: float = option(0.1, checks.not_negative, "The variance of NPN's noise.")
+    noise_mode: str = _choice("multiply", NOISE_MODES, "How NPN's noise meets mu and gamma")
 
     eval_every: int = option(1, checks.whole(), "Rounds between tests; the last is always tested.")
     eval_batch_size: int | None = option(
@@ -87,17 +117,36 @@ class Config:
 
     def __post_init__(self) -> None:
         self.check_each()
-        if self.data_dir is not None and self.dataset != "cifar10":
+        if self.data_dir is not None and self.dataset not in cifar.LAYOUTS:
             raise InputError(
                 f"--data-dir holds CIFAR's files, but --dataset is {self.dataset}. "
                 "Add --dataset=cifar10, or leave --data-dir out."
             )
+        if self.norm == "bn" and (self.micro_batch_size or self.batch_size) < self.batch_size:
+            raise InputError(
+                "--micro-batch-size would change BatchNorm, which needs the whole batch. "
+                "Leave it out, or choose another --norm."
+            )
+
+    def title(self) -> str:
+        norm = "" if self.norm in (None, "none") else f" and {self.norm}"
+        training = (
+            "centralized"
+            if self.algorithm == "centralized"
+            else f"{self.algorithm}, {self.cohort_size} of {self.clients} clients a round, "
+            f"alpha {self.alpha:g}"
+        )
+        return f"{self.model} with {self.act}{norm} on {Path(self.dataset).name}: {training}"
 
     def check_each(self) -> None:
         """Put each value into its usual form, or raise."""
         for declared in fields(self):
             value = declared.metadata["check"](flag_of(declared.name), getattr(self, declared.name))
             object.__setattr__(self, declared.name, value)
+
+    @property
+    def uses_pn(self) -> bool:
+        return self.norm in ("pn", "npn")
 
     @property
     def cohort_size(self) -> int:

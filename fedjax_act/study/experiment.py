@@ -1,42 +1,44 @@
 """From a config and a data set to the pure functions of one run."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import optax
+from flax.traverse_util import flatten_dict
 
-from fedjax_act.data.augment import Augment, crop_and_flip
+from fedjax_act.data.augment import crop_and_flip
 from fedjax_act.data.clients import Clients, sample
 from fedjax_act.data.dataset import Dataset
 from fedjax_act.data.partition import dirichlet_split
 from fedjax_act.errors import InputError
 from fedjax_act.federated.algorithm import Algorithm, RoundInfo, State
-from fedjax_act.federated.classifier import classifier, evaluate
-from fedjax_act.federated.fedavg import fedavg
-from fedjax_act.federated.loss import Variables
+from fedjax_act.federated.calibration import calibrate
+from fedjax_act.federated.classifier import evaluate, residuals
 from fedjax_act.keys import Purpose, derive
-from fedjax_act.nn.activations import activation
-from fedjax_act.nn.inputs import Standardized
-from fedjax_act.nn.models import MODELS
+from fedjax_act.nn.cost import Cost, count_cost
+from fedjax_act.study.build import build_algorithm, build_model
 from fedjax_act.study.config import Config
 from fedjax_act.study.device import Tuning, tune
-from fedjax_act.trees import PyTree
+from fedjax_act.study.resolve import resolve
+from fedjax_act.trees import PyTree, take_rows
+
+_RESIDUAL_SAMPLES = 5000
 
 
 @dataclass(frozen=True, kw_only=True)
 class Experiment:
     config: Config
     dataset: Dataset
+    cost: Cost
     tuning: Tuning
     clients: Clients
     model: nn.Module
     algorithm: Algorithm
 
-    def initial_state(self, key: jax.Array) -> State:
-        image = jnp.zeros_like(self.dataset.train["x"][:1])
-        variables = dict(self.model.init(derive(key, Purpose.WEIGHTS), image))
+    def initial_state(self, key: jax.Array, data: PyTree, clients: Clients) -> State:
+        variables = dict(self.model.init(derive(key, Purpose.WEIGHTS), data["x"][:1]))
+        variables = calibrate(self.model, variables, key, data, clients)
         return self.algorithm.init(
             derive(key, Purpose.TRAINING), variables, clients=self.config.clients
         )
@@ -45,21 +47,31 @@ class Experiment:
         cohort = sample(state.key, state.round, clients, self.config.cohort_size)
         return self.algorithm.step(state, data, cohort)
 
-    def evaluate(self, variables: Variables, data: PyTree) -> dict[str, jax.Array]:
-        return evaluate(self.model, variables, data, batch_size=self.tuning.eval_batch_size)
+    def evaluate(self, state: State, train: PyTree, test: PyTree) -> dict[str, jax.Array]:
+        """What a tested round adds to its line of metrics."""
+        scores = evaluate(self.model, state.variables, test, batch_size=self.tuning.eval_batch_size)
+        metrics = {f"test_{name}": value for name, value in scores.items()}
+        return metrics | self._residual_sizes(state, train) if self.config.uses_pn else metrics
+
+    def _residual_sizes(self, state: State, train: PyTree) -> dict[str, jax.Array]:
+        rows = jax.random.permutation(derive(state.key, Purpose.RESIDUALS), len(train["y"]))
+        data, batch_size = take_rows(train, rows[:_RESIDUAL_SAMPLES]), self.tuning.eval_batch_size
+        by_path = flatten_dict(residuals(self.model, state.variables, data, batch_size=batch_size))
+        sizes = {}
+        for symbol, constraint in (("h1", "mean"), ("h2", "square")):
+            values: list[PyTree] = [h for path, h in by_path.items() if path[-1] == constraint]
+            magnitudes = jnp.abs(jnp.concatenate(values))
+            sizes[f"residual_{symbol}_median"] = jnp.median(magnitudes)
+            sizes[f"residual_{symbol}_max"] = magnitudes.max()
+        return sizes
 
 
 def build_experiment(config: Config, dataset: Dataset) -> Experiment:
+    config = resolve(config)
     _check_against_data(config, dataset)
-    network = MODELS[config.model](
-        classes=len(dataset.class_names),
-        act=activation(config.act),
-        dtype=jnp.dtype(config.precision),
-        **({} if config.width is None else {"width": config.width}),
-    )
-    config = replace(config, width=network.width)
-    model = Standardized(network, *dataset.channel_statistics())
-    tuning = tune(config, dataset.train["x"].shape[1:3], network.width)
+    model = build_model(config, dataset)
+    cost = count_cost(model, dataset.train["x"].shape[1:])
+    tuning = tune(config, cost)
     clients = dirichlet_split(
         derive(jax.random.key(config.seed), Purpose.PARTITION),
         dataset.train["y"],
@@ -70,39 +82,11 @@ def build_experiment(config: Config, dataset: Dataset) -> Experiment:
     return Experiment(
         config=config,
         dataset=dataset,
+        cost=cost,
         tuning=tuning,
         clients=clients,
         model=model,
         algorithm=build_algorithm(config, model, tuning, augment),
-    )
-
-
-def learning_rate(config: Config, rounds_done: jax.Array) -> jax.Array:
-    decays = (rounds_done >= jnp.array(config.lr_milestones, jnp.int32)).sum()
-    return config.lr * config.lr_decay**decays
-
-
-def build_algorithm(
-    config: Config, model: nn.Module, tuning: Tuning, augment: Augment
-) -> Algorithm:
-    def optimizer(rounds_done: jax.Array) -> optax.GradientTransformation:
-        return optax.chain(
-            optax.add_decayed_weights(config.weight_decay),
-            optax.sgd(learning_rate(config, rounds_done), config.momentum or None),
-        )
-
-    return fedavg(
-        classifier(model),
-        optimizer,
-        batch_size=config.batch_size,
-        epochs=config.local_epochs,
-        augment=augment,
-        aggregation=config.aggregation,
-        server_optimizer=optax.sgd(config.server_lr),
-        keep_momentum=config.keep_momentum,
-        drop_diverged=config.drop_diverged,
-        client_chunk=tuning.client_chunk,
-        micro_batch_size=tuning.micro_batch_size,
     )
 
 

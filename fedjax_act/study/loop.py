@@ -27,23 +27,24 @@ class CompiledRun:
     """An experiment's data and state on the device, with its round and test compiled."""
 
     def __init__(self, experiment: Experiment) -> None:
-        self._train = jax.device_put((experiment.dataset.train, experiment.clients))
-        self._test = jax.device_put(experiment.dataset.test)
-        # Lambdas, because `jit` would hash the experiment, which holds arrays.
-        initial_state = jax.jit(lambda key: experiment.initial_state(key))
-        round = jax.jit(lambda *arguments: experiment.round(*arguments), donate_argnums=0)
-        evaluate = jax.jit(lambda *arguments: experiment.evaluate(*arguments))
-        self.state = initial_state(jax.random.key(experiment.config.seed))
-        self._round = round.lower(self.state, *self._train).compile()
-        self._evaluate = evaluate.lower(self.state.variables, self._test).compile()
+        self._train, self._clients, self._test = jax.device_put(
+            (experiment.dataset.train, experiment.clients, experiment.dataset.test)
+        )
+        key = jax.random.key(experiment.config.seed)
+        self.state = jax.jit(experiment.initial_state)(key, self._train, self._clients)
+        round = jax.jit(experiment.round, donate_argnums=0)
+        self._round = round.lower(self.state, self._train, self._clients).compile()
+        evaluate = jax.jit(experiment.evaluate)
+        self._evaluate = evaluate.lower(self.state, self._train, self._test).compile()
+        jax.block_until_ready(self.state)
 
     def train_round(self) -> RoundInfo:
-        self.state, info = self._round(self.state, *self._train)
+        self.state, info = self._round(self.state, self._train, self._clients)
         return _to_host(info)
 
     def test(self) -> dict[str, float]:
-        metrics = _to_host(self._evaluate(self.state.variables, self._test))
-        return {f"test_{name}": float(value) for name, value in metrics.items()}
+        metrics = _to_host(self._evaluate(self.state, self._train, self._test))
+        return {name: float(value) for name, value in metrics.items()}
 
 
 def run_rounds(

@@ -1,9 +1,25 @@
 """Named starting points, which flags override."""
 
+from dataclasses import replace
+
 from fedjax_act.study.config import Config
+
+_SUPPLEMENT = Config(model="vgg16", lr_milestones=(100, 150))
 
 PRESETS = {
     "paper": Config(),
+    "released-code": Config(
+        aggregation="population",
+        keep_momentum=True,
+        resnet_act="stem",
+        gelu="erf",
+        deviations="released-code",
+    ),
+    "small-batch": replace(_SUPPLEMENT, norm="pn", batch_size=8),
+    # The supplement names no federation. A client must hold more than one batch.
+    "large-batch": replace(
+        _SUPPLEMENT, norm="npn", batch_size=2048, lr=0.1, clients=10, participation=1, alpha=1
+    ),
     "quick": Config(
         dataset="digits",
         crop_padding=0,
@@ -18,3 +34,14 @@ PRESETS = {
         lr_milestones=(),
     ),
 }
+
+
+def preset_config(name: str, algorithm: str = "fedavg") -> Config:
+    """A preset's protocol for an algorithm."""
+    config = replace(PRESETS[name], algorithm=algorithm)
+    if algorithm == "centralized":
+        milestones = (100, 150) if config.lr_milestones else ()
+        return replace(config, local_epochs=1, lr_milestones=milestones)
+    if algorithm == "fedprox":  # The released code shrinks only FedAvg's step.
+        return replace(config, aggregation="uniform")
+    return config

@@ -1,10 +1,12 @@
 import json
+from dataclasses import asdict
 
 import jax
 import pytest
 
 from fedjax_act.cli.flags import parse_run_flags
 from fedjax_act.cli.main import execute
+from fedjax_act.study.resolve import resolve
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +36,8 @@ def in_an_empty_folder(tmp_path, monkeypatch):
         ("--rounds=0", "--rounds must be a whole number of at least 1"),
         ("--seed=99999999999", "--seed must be at most"),
         ("--lr-milestones=5,9", "as in --lr-milestones 50 75"),
+        ("--norm=batchnorm", "The choices are none, bn"),
+        ("--model=resnet20 --micro-batch-size=2", "would change BatchNorm"),
         ("--flip=false", "Write --flip or --no-flip"),
         ("--clients=5000", "Use --clients=1442 or fewer"),
         ("--crop-padding=8", "Use --crop-padding=7 or less"),
@@ -74,6 +78,40 @@ def test_without_a_preset_the_hardware_chooses(monkeypatch, backend, taken, othe
     assert request.config == parse_run_flags([f"--preset={taken}"], "run").config
     assert f"Preset {taken}" in request.origin
     assert f"--preset={other}" in request.origin
+
+
+def resolved(*flags):
+    return resolve(parse_run_flags(flags, "run").config)
+
+
+def test_each_difference_of_the_released_code_is_a_flag():
+    flags = "--aggregation=population --keep-momentum --resnet-act=stem --gelu=erf"
+    by_flags = resolved("--preset=paper", "--deviations=released_code", *flags.split())
+    assert resolved("--preset=released-code") == by_flags
+    assert resolved("--preset=released-code", "--algorithm=fedprox").aggregation == "uniform"
+
+
+def test_centralized_training_has_its_own_protocol():
+    config = resolved("--preset=paper", "--algorithm=Centralized")
+    assert (config.clients, config.cohort_size, config.keep_momentum) == (1, 1, True)
+    assert (config.rounds, config.local_epochs, config.lr_milestones) == (200, 1, (100, 150))
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], (64, "none", 0)),
+        (["--model=resnet20"], (16, "bn", 0)),
+        (["--model=resnet20", "--norm=None"], (16, "none", 0)),
+        (["--model=mobilenetv2", "--norm=PN"], (32, "pn", 2)),
+        (["--norm=npn", "--clip-norm=0"], (64, "npn", 0)),
+    ],
+)
+def test_a_model_and_a_norm_bring_their_own_settings(flags, expected, tmp_path):
+    (tmp_path / "saved.json").write_text(json.dumps(asdict(resolved("--preset=paper"))))
+    for start in ("--preset=paper", "--config=saved.json"):
+        config = resolved(start, *flags)
+        assert (config.width, config.norm, config.clip_norm) == expected
 
 
 def test_a_dry_run_prints_the_config_and_the_work_and_writes_nothing(capsys, tmp_path):

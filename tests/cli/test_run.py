@@ -90,6 +90,16 @@ def test_config_repeats_a_run_after_another_with_the_same_draws(finished, tmp_pa
         assert theirs["clients"] == ours["clients"]
 
 
+def test_npn_under_fedprox_learns_and_logs_its_residuals(small, tmp_path):
+    flags = ["--norm=npn", "--noise=uniform", "--algorithm=fedprox", f"--out={tmp_path}"]
+    assert execute(["run", *small, *flags]) == 0
+    last = read(tmp_path, "metrics.jsonl")[-1]
+    assert last["test_top3_accuracy"] == 1 >= last["test_top2_accuracy"] >= last["test_accuracy"]
+    assert last["test_accuracy"] > 0.8
+    for symbol in ("h1", "h2"):
+        assert 0 < last[f"residual_{symbol}_median"] < last[f"residual_{symbol}_max"]
+
+
 def test_changed_data_is_pointed_out(finished, tmp_path, capsys):
     changed = tmp_path / "config.json"
     changed.write_text(json.dumps(read(finished, "config.json") | {"data_checksum": "sha256:0"}))

@@ -25,7 +25,7 @@ def record(number):
 FILES = {
     f"cifar-10-batches-bin/{name}.bin": b"".join(map(record, range(4 * n, 4 * n + 4)))
     for n, name in enumerate([*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"])
-}
+} | {"cifar-10-batches-bin/batches.meta.txt": b"a\nb\nc\ncat\ne\nf\ng\nh\ni\nj\n\n"}
 
 
 def make_archive():
@@ -75,7 +75,9 @@ def server(monkeypatch):
     server.requests, server.answer = 0, (200, ARCHIVE, len(ARCHIVE))
     url = f"http://127.0.0.1:{server.server_port}/{NAME}"
     archive = Download(url, hashlib.sha256(ARCHIVE).hexdigest())
-    monkeypatch.setattr(cifar, "CIFAR10", replace(cifar.CIFAR10, archive=archive))
+    monkeypatch.setitem(
+        cifar.LAYOUTS, "cifar10", replace(cifar.LAYOUTS["cifar10"], archive=archive)
+    )
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
     server.shutdown()
@@ -85,6 +87,22 @@ def server(monkeypatch):
 def test_the_folder_or_its_parent(folder):
     assert_is_the_data(fa.load_dataset("cifar10", data_dir=folder))
     assert_is_the_data(fa.load_dataset("CIFAR-10", data_dir=folder.parent))
+
+
+def test_cifar100_has_the_fine_labels(tmp_path):
+    fine = 99 - 4 * np.arange(24)
+    records = [bytes([number % 20, fine[number]]) + record(number)[1:] for number in range(24)]
+    (tmp_path / "train.bin").write_bytes(b"".join(records[:20]))
+    (tmp_path / "test.bin").write_bytes(b"".join(records[20:]))
+    dataset = fa.load_dataset("cifar100", data_dir=tmp_path)
+    np.testing.assert_array_equal(np.concatenate([dataset.train["x"], dataset.test["x"]]), IMAGES)
+    np.testing.assert_array_equal(np.concatenate([dataset.train["y"], dataset.test["y"]]), fine)
+    assert dataset.class_names[99] == "99"
+    (tmp_path / "fine_label_names.txt").write_text("".join(f"kind_{n}\r\n" for n in range(100)))
+    assert fa.load_dataset("cifar100", data_dir=tmp_path).class_names[99] == "kind_99"
+    (tmp_path / "fine_label_names.txt").write_text("apple\n")
+    with pytest.raises(fa.InputError, match="names 1 classes, not 100"):
+        fa.load_dataset("cifar100", data_dir=tmp_path)
 
 
 def test_the_archive_in_the_data_folder(tmp_path):

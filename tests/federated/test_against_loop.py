@@ -1,6 +1,7 @@
 """A round against plain loops, which share nothing with it but the batches that it drew."""
 
 from collections import Counter
+from functools import partial
 
 import chex
 import flax.linen as nn
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 from jax.experimental import io_callback
 
 import fedjax_act as fa
-from fedjax_act.nn import convnet
+from fedjax_act.nn import network
 
 KEY = jax.random.key(0)
 RATES, MOMENTUM, DECAY, EPOCHS, BATCH = (0.1, 0.03), 0.9, 0.01, 2, 4
@@ -31,8 +32,8 @@ def clients_of(sizes):
     return fa.Clients.from_indices(np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1]))
 
 
-def run(loss, params, data, clients, cohorts, **options):
-    algorithm = fa.fedavg(loss, optimizer, epochs=EPOCHS, batch_size=BATCH, **options)
+def run(loss, params, data, clients, cohorts, factory=fa.fedavg, **options):
+    algorithm = factory(loss, optimizer, epochs=EPOCHS, batch_size=BATCH, **options)
     state, losses = algorithm.init(KEY, {"params": params}, clients=len(clients.sizes)), []
     step = jax.jit(algorithm.step)
     for ids in cohorts:
@@ -54,7 +55,9 @@ def record_batches(data, clients, cohorts, augment=lambda key, batch: batch):
     return batches
 
 
-def plain_loop(value_and_gradient, weights, batches, sizes, cohorts, aggregation, keep_momentum):
+def plain_loop(
+    value_and_gradient, weights, batches, sizes, cohorts, aggregation, keep_momentum, mu=0
+):
     batches, velocities, losses = iter(batches), {}, []
     for rate, cohort in zip(RATES, cohorts, strict=True):
         update, seen = np.zeros_like(weights), []
@@ -65,6 +68,7 @@ def plain_loop(value_and_gradient, weights, batches, sizes, cohorts, aggregation
                 batch = {name: values[:real] for name, values in next(batches).items()}
                 loss, gradient = value_and_gradient(local, batch)
                 velocity = MOMENTUM * velocity + np.asarray(gradient) + DECAY * local
+                velocity += mu * (local - weights)
                 local = local - rate * velocity
                 seen += [loss] * real
             velocities[client] = velocity
@@ -94,20 +98,33 @@ def squared_error_by_hand(weights, batch):
     sizes=st.lists(st.integers(0, 11), min_size=4, max_size=4).map(lambda rest: [5, *rest]),
     aggregation=st.sampled_from(["uniform", "samples", "population"]),
     keep_momentum=st.booleans(),
+    mu=st.sampled_from([None, 0, 0.7]),
     client_chunk=st.integers(1, 5),
     micro_batch_size=st.sampled_from([None, 1, 3]),
 )
-def test_regression_equals_numpy(sizes, aggregation, keep_momentum, **speed_options):
+def test_regression_equals_numpy(sizes, aggregation, keep_momentum, mu, **speed_options):
     random = np.random.default_rng(1)
     data = {"x": random.standard_normal((49, 3)), "y": random.standard_normal(49)}
     clients, cohorts, start = clients_of(sizes), [[0, 1, 2, 4], [3, 0, 2, 1]], np.ones(3)
     batches = record_batches(data, clients, cohorts)
     expected = plain_loop(
-        squared_error_by_hand, start, batches, sizes, cohorts, aggregation, keep_momentum
+        squared_error_by_hand, start, batches, sizes, cohorts, aggregation, keep_momentum, mu or 0
     )
     options = {"aggregation": aggregation, "keep_momentum": keep_momentum, **speed_options}
-    actual = run(squared_error, start, data, clients, cohorts, **options)
+    factory = fa.fedavg if mu is None else partial(fa.fedprox, mu=mu)
+    actual = run(squared_error, start, data, clients, cohorts, factory, **options)
     chex.assert_trees_all_close(actual, expected, rtol=1e-5, atol=1e-6)
+
+
+def test_one_client_with_its_momentum_is_centralized_training():
+    data = {"x": RANDOM.standard_normal((12, 3)), "y": RANDOM.standard_normal(12)}
+    clients, weights, velocity = clients_of([12]), np.ones(3), 0
+    batches = record_batches(data, clients, [[0], [0]])
+    for rate, batch in zip(np.repeat(RATES, 3 * EPOCHS), batches, strict=True):
+        velocity = MOMENTUM * velocity + squared_error_by_hand(weights, batch)[1] + DECAY * weights
+        weights = weights - rate * velocity
+    actual, _ = run(squared_error, np.ones(3), data, clients, [[0], [0]], keep_momentum=True)
+    np.testing.assert_allclose(actual, weights, atol=1e-6)
 
 
 @pytest.fixture(scope="module")
@@ -130,7 +147,7 @@ def convnet_case():
 
     batches = record_batches(data, clients, cohorts, augment)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(convnet, "Conv", nn.Conv)  # The loop does not use the tuned path either.
+        patch.setattr(network, "Conv", nn.Conv)  # The loop does not use the tuned path either.
         weights, losses = plain_loop(
             cross_entropy, np.array(start), batches, sizes, cohorts, "samples", False
         )

@@ -22,6 +22,14 @@ def test_evaluation_counts_each_image_once(batch_size):
     metrics = fa.evaluate(LINEAR, VARIABLES, DATA, batch_size=batch_size)
     assert metrics["loss"] == pytest.approx(LOSSES.mean(), rel=1e-6)
     assert metrics["accuracy"] == pytest.approx((LOGITS.argmax(1) == DATA["y"]).mean())
+    place = (LOGITS[np.arange(23), DATA["y"], None] < LOGITS).sum(1)
+    for top in (2, 3):
+        assert metrics[f"top{top}_accuracy"] == pytest.approx((place < top).mean())
+
+
+def test_equal_logits_are_not_all_right():
+    metrics = fa.evaluate(LINEAR, jax.tree.map(np.zeros_like, VARIABLES), DATA)
+    assert metrics["top2_accuracy"] == pytest.approx((DATA["y"] < 2).mean())
 
 
 def test_a_model_that_outputs_nan_is_never_right():

@@ -202,6 +202,7 @@ def test_memory_does_not_grow_with_the_cohort():
     ("options", "named"),
     [
         ({"batch_size": 0}, "batch_size"),
+        ({"epoch": 1}, "Did you mean epochs"),
         ({"epochs": 1.5}, "epochs"),
         ({"client_chunk": 0}, "client_chunk"),
         ({"micro_batch_size": -1}, "micro_batch_size"),

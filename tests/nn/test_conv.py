@@ -38,6 +38,8 @@ def assert_equals_lax_conv(shape, features, window, **options):
     [
         ((2, 32, 32, 64), (3, 3), {}),
         ((2, 32, 32, 3), (3, 3), {}),
+        ((17, 32, 32, 64), (3, 3), {}),  # Large enough to run in pieces, of which one is padded.
+        ((9, 64, 64, 12), (3, 3), {"feature_group_count": 12}),
         ((3, 1, 1, 16), (3, 3), {}),
         ((1, 7, 10, 9), (3, 3), {"padding": "VALID"}),
         ((1, 6, 5, 8), (3, 3), {"padding": ((3, 0), (-1, 2))}),
@@ -48,6 +50,14 @@ def assert_equals_lax_conv(shape, features, window, **options):
         ((2, 9, 9, 8), (3, 3), {"kernel_dilation": 2}),
         ((2, 6, 6, 8), (3, 3), {"feature_group_count": 2}),
         ((2, 6, 6, 12), (3, 3), {"feature_group_count": 12, "strides": 2}),
+        ((2, 5, 7, 12), (3, 3), {"feature_group_count": 12}),
+        (
+            (2, 7, 8, 12),
+            (2, 3),
+            {"feature_group_count": 12, "strides": (3, 2), "kernel_dilation": 2},
+        ),
+        ((2, 5, 5, 4), (3, 3), {"feature_group_count": 4}),
+        ((2, 6, 5, 8), (1, 1), {"strides": 2}),
         ((2, 4, 4, 8), (3, 3), {"input_dilation": 2, "padding": 1}),
         ((2, 9, 8), (3,), {}),
         ((5, 5, 8), (3, 3), {}),

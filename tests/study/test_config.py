@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import pytest
 
 import fedjax_act as fa
+from fedjax_act.study.build import learning_rate
 from fedjax_act.study.config import OPTIONS, Config, flag_of
-from fedjax_act.study.experiment import learning_rate
 from fedjax_act.study.presets import PRESETS
 from fedjax_act.study.run_folder import read_config
 

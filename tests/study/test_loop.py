@@ -12,6 +12,7 @@ from fedjax_act.study import run_folder
 from fedjax_act.study.config import Config
 from fedjax_act.study.experiment import build_experiment
 from fedjax_act.study.loop import CompiledRun, run_rounds
+from fedjax_act.study.presets import PRESETS
 from fedjax_act.study.work import count_work
 
 
@@ -92,3 +93,19 @@ def test_the_work_of_the_papers_run():
     forward = 2 * (32 * 32 * 9 * (3 * 64 + 64 * 64 + 64 * 128 + 128 * 128) + 16 * 16 * 128 * 10)
     assert (work.parameters, work.training_images) == (587_850, 10_000_000)
     assert work.operations == forward * (3 * 10_000_000 + 200 * 10_000)
+
+
+def test_the_released_codes_model():
+    images = np.random.default_rng(0).integers(256, size=(200, 8, 8, 3), dtype=np.uint8)
+    part = {"x": images, "y": np.arange(200) % 2}
+    config = replace(PRESETS["released-code"], model="resnet20", act="gelu")
+    built = build_experiment(config, fa.Dataset(train=part, test=part, class_names=("a", "b")))
+    network = built.model.model
+    assert built.model.deviation == (0.2023, 0.1994, 0.2010)
+    assert network.act(1.0) == pytest.approx(0.8413447, abs=1e-6)  # The tanh form gives 0.841192.
+    assert network.block_act is jax.nn.relu
+
+
+@pytest.mark.parametrize(("norm", "piece"), [("bn", 2048), ("npn", 512)])
+def test_a_large_batch_is_accumulated_only_where_that_is_exact(experiment, norm, piece):
+    assert experiment(norm=norm, batch_size=2048).tuning.micro_batch_size == piece

@@ -1,7 +1,7 @@
-"""ConvNet4 under FedAvg on CIFAR-10, beside PyTorch, on the CPU: agreement, speed and memory.
+"""FedAvg's rounds on CIFAR-10, beside PyTorch, on the CPU: agreement, speed and memory.
 
     pip install -e ".[bench]"
-    python experiments/benchmarks/convnet4.py --data-dir DIR
+    python experiments/benchmarks/rounds.py --data-dir DIR
 
 About 15 minutes on two cores, on an otherwise idle machine. docs/performance.md has the results.
 """
@@ -21,8 +21,9 @@ import numpy as np
 from worker import Worker
 from workload import Federation, Weights, Workload
 
-PARTS = ("agreement", "speed", "memory")
-TOLERANCE = 1e-3  # of the distance that training moved the weights
+PARTS = ("agreement", "speed", "memory", "pn")
+MODELS = ("convnet4", "resnet20", "vgg16", "mobilenetv2")
+TOLERANCE = 5  # times what rounding alone does to PyTorch
 
 _OUR_ENVIRONMENT = {"JAX_PLATFORMS": "cpu"}
 # Without these, glibc returns each large tensor to the system and PyTorch faults it in again.
@@ -38,8 +39,13 @@ def start_peer(workload: Workload, federation: Federation) -> Worker:
 
 
 def distance(left: Weights, right: Weights) -> float:
-    pairs = zip(itertools.chain(*left), itertools.chain(*right), strict=True)
+    pairs = zip(left, right, strict=True)
     return float(np.sqrt(sum(np.square(a - b).sum() for a, b in pairs)))
+
+
+def pieces(workload: Workload) -> tuple[int, ...]:
+    """The sizes in which PyTorch may take a batch. BatchNorm needs it whole."""
+    return (workload.batch_size, 16) if workload.model == "convnet4" else (workload.batch_size,)
 
 
 def agreement(workload: Workload) -> bool:
@@ -50,7 +56,8 @@ def agreement(workload: Workload) -> bool:
         ours("compile")
         federation = ours("federation")
         with start_peer(workload, federation) as peer, start_peer(workload, federation) as twin:
-            twin("configure", True, False, 16)  # Another order of sums shows what rounding does.
+            # Another order of sums shows what rounding does.
+            twin("configure", True, False, pieces(workload)[-1])
             for round in (1, 2, 3):
                 our, batches = ours("train_round"), ours("take_batches")
                 their = peer("replay_round", our.clients, batches)
@@ -58,7 +65,7 @@ def agreement(workload: Workload) -> bool:
                 weights = peer("weights")
                 moved = distance(federation.weights, weights)
                 gap, floor = (distance(side("weights"), weights) / moved for side in (ours, twin))
-                gaps.append(gap)
+                gaps.append(gap / floor)
                 print(
                     f"  round {round}: loss {our.train_loss:.6f} against {their.train_loss:.6f}; "
                     f"the weights differ by {gap:.1e} of the distance moved, "
@@ -71,7 +78,7 @@ def best_peer_settings(workload: Workload, federation: Federation) -> tuple[tupl
     """PyTorch's fastest settings, and their speed in a short trial."""
     speeds = {}
     with start_peer(workload, federation) as peer:
-        for settings in itertools.product((False, True), (False, True), (workload.batch_size, 16)):
+        for settings in itertools.product((False, True), (False, True), pieces(workload)):
             label = "PyTorch, channels last {}, compiled {}, pieces of {}".format(*settings)
             try:
                 speeds[settings] = peer("try_settings", *settings)
@@ -128,6 +135,19 @@ def memory(workload: Workload) -> None:
             print(f"  cohort of {cohort}: {ours.peak_gigabytes():.2f} GB")
 
 
+def pn_cost(workload: Workload, rounds: int) -> None:
+    print("\nPN against BatchNorm, in alternating rounds")
+    with (
+        start_ours(replace(workload, norm="pn")) as pn,
+        start_ours(replace(workload, norm="bn")) as bn,
+    ):
+        pn("compile")
+        bn("compile")
+        seconds = [[side("train_round").seconds for side in (pn, bn)] for _ in range(rounds)]
+    pn_seconds, bn_seconds = np.median(seconds, axis=0)
+    print(f"  {pn_seconds:.2f} s against {bn_seconds:.2f} s: {pn_seconds / bn_seconds:.2f} times")
+
+
 def processor() -> str:
     info = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
@@ -139,26 +159,35 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--data-dir", help="holds cifar-10-batches-bin; default: download")
-    parser.add_argument("--width", type=int, default=64)
+    parser.add_argument("--model", choices=MODELS, default="convnet4")
+    parser.add_argument("--act", choices=("tanh", "relu"), default="tanh")
+    parser.add_argument("--width", type=int, help="default: the model's own")
     parser.add_argument("--cohort", type=int, default=2, help="clients a round, of 500 images")
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=7, help="timed rounds on each side")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS[:3])
     flags = parser.parse_args()
     if flags.rounds < 3:
         parser.error("--rounds must be at least 3, for a median.")
     if importlib.util.find_spec("torch") is None:
         parser.error('PyTorch is missing. Install it with: pip install -e ".[bench]"')
     workload = Workload(
-        data_dir=flags.data_dir, width=flags.width, cohort=flags.cohort, epochs=flags.epochs
+        data_dir=flags.data_dir,
+        model=flags.model,
+        act=flags.act,
+        width=flags.width,
+        cohort=flags.cohort,
+        epochs=flags.epochs,
     )
     print(f"{processor()}, {os.cpu_count()} cores, Python {platform.python_version()}")
     if "agreement" in flags.only and not agreement(workload):
-        sys.exit(f"The two sides differ by more than {TOLERANCE}.")
+        sys.exit("The two sides differ by more than rounding explains.")
     if "speed" in flags.only and not speed(workload, flags.rounds):
         sys.exit("A side did not learn, so its speed means nothing.")
     if "memory" in flags.only:
         memory(workload)
+    if "pn" in flags.only:
+        pn_cost(workload, flags.rounds)
 
 
 if __name__ == "__main__":

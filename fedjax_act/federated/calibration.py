@@ -1,0 +1,67 @@
+"""A start for Population Normalization that meets its constraints, without pooling images."""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from fedjax_act.data.batching import batch_positions, shuffle
+from fedjax_act.data.clients import Clients, sample
+from fedjax_act.errors import check_whole
+from fedjax_act.federated.loss import Variables
+from fedjax_act.keys import Purpose, derive
+from fedjax_act.nn.inputs import accepted_by, as_float
+from fedjax_act.nn.moments import channel_means, over_channels, over_real_samples, widened
+from fedjax_act.nn.population import PopulationNorm
+from fedjax_act.trees import PyTree, take_rows
+
+_AXIS = "calibrating_clients"
+
+
+def calibrate(
+    model: nn.Module,
+    variables: Variables,
+    key: jax.Array,
+    data: PyTree,
+    clients: Clients,
+    *,
+    samples: int = 1024,
+) -> Variables:
+    """`variables`, with each PN layer's mu and gamma set from the mean and spread of its input.
+
+    The clients run forward side by side on up to `samples` images in all. At each PN layer they
+    exchange sums by channel and nothing else, so the next layer already sees normalised input.
+    """
+    if "multipliers" not in variables:
+        return variables
+    count = min(len(clients.sizes), check_whole("samples", samples))
+    per_client = min(clients.indices.shape[1], samples // count)
+    cohort = sample(derive(key, Purpose.CALIBRATION), 0, clients, count)
+
+    def run_client(client: jax.Array, indices: jax.Array, size: jax.Array) -> PyTree:
+        order = shuffle(derive(key, Purpose.CALIBRATION, client), indices, size)
+        positions, mask = batch_positions(0, per_client, size)
+
+        def over_everyone(x: jax.Array) -> jax.Array:
+            own = over_real_samples(channel_means(x), mask)
+            return jax.lax.psum(size * own, _AXIS) / jax.lax.psum(size, _AXIS)
+
+        def start_layer(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            if context.method_name == "__call__" and isinstance(context.module, PopulationNorm):
+                x = widened(args[0] if args else kwargs["x"])
+                mean = over_everyone(x)
+                variance = over_everyone((x - over_channels(mean, x)) ** 2)
+                # A constant channel has no spread to divide by, only rounding.
+                varies = variance > 1e-10 * mean**2
+                context.module.start_at(mean, jnp.where(varies, jax.lax.rsqrt(variance), 1))
+            return call(*args, **kwargs)
+
+        images = as_float(take_rows(data["x"], order[positions]))
+        with nn.intercept_methods(start_layer):
+            arguments = accepted_by(model, train=False, mask=mask)
+            return model.apply(variables, images, mutable="params", **arguments)[1]["params"]
+
+    everyone = jax.vmap(run_client, out_axes=None, axis_name=_AXIS)
+    return {**variables, "params": everyone(cohort.ids, cohort.indices, cohort.sizes)}

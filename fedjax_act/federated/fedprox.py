@@ -1,0 +1,29 @@
+"""FedProx (Li et al., 2020)."""
+
+from functools import partial
+from typing import Unpack
+
+import jax
+import optax
+from jax.typing import ArrayLike
+
+from fedjax_act.errors import InputError
+from fedjax_act.federated.algorithm import Algorithm
+from fedjax_act.federated.loss import Loss
+from fedjax_act.federated.options import ClientOptimizer, Keywords, check_options
+from fedjax_act.federated.rounds import Rounds
+from fedjax_act.trees import PyTree
+
+
+def fedprox(
+    loss: Loss, optimizer: ClientOptimizer, *, mu: ArrayLike = 0.01, **options: Unpack[Keywords]
+) -> Algorithm:
+    """`fedavg`, with clients pulled toward the round's starting weights by `mu`."""
+    if isinstance(mu, int | float) and not mu >= 0:
+        raise InputError(f"mu must be at least 0, not {mu!r}.")
+    rounds = Rounds(loss, optimizer, check_options(options), penalty=partial(proximal_term, mu))
+    return Algorithm(init=rounds.init, step=rounds.step)
+
+
+def proximal_term(mu: ArrayLike, params: PyTree, start: PyTree) -> jax.Array:
+    return optax.tree.norm(optax.tree.sub(params, start), squared=True) * mu / 2

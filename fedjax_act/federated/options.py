@@ -1,0 +1,62 @@
+"""The keyword options that every algorithm takes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Required, TypeAlias, TypedDict
+
+import jax
+import optax
+
+from fedjax_act.data.augment import Augment
+from fedjax_act.errors import InputError, check_choice, check_whole, suggestion
+from fedjax_act.federated.aggregation import AGGREGATIONS
+from fedjax_act.federated.constraints import Constraints
+
+# An optax optimiser, or a function from the number of rounds done to one.
+ClientOptimizer: TypeAlias = (
+    optax.GradientTransformation | Callable[[jax.Array], optax.GradientTransformation]
+)
+
+
+class Keywords(TypedDict, total=False):
+    """`Options` as a caller gives them. `fedavg` describes each."""
+
+    batch_size: Required[int]
+    epochs: int
+    augment: Augment | None
+    constraints: Constraints
+    aggregation: str
+    server_optimizer: optax.GradientTransformation | None
+    keep_momentum: bool
+    drop_diverged: bool
+    client_chunk: int | None
+    micro_batch_size: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    batch_size: int
+    epochs: int = 1
+    augment: Augment | None = None
+    constraints: Constraints = field(default_factory=Constraints)
+    aggregation: str = "uniform"
+    server_optimizer: optax.GradientTransformation | None = None
+    keep_momentum: bool = False
+    drop_diverged: bool = False
+    client_chunk: int | None = None
+    micro_batch_size: int | None = None
+
+
+def check_options(keywords: Keywords) -> Options:
+    for name, value in keywords.items():
+        if name not in Keywords.__annotations__:
+            raise InputError(
+                f"{name} is not an option.{suggestion(name, Keywords.__annotations__)}"
+            )
+        optional_count = name in ("client_chunk", "micro_batch_size") and value is not None
+        if optional_count or name in ("batch_size", "epochs"):
+            check_whole(name, value)
+    options = Options(**keywords)
+    return replace(
+        options, aggregation=check_choice("aggregation", options.aggregation, AGGREGATIONS)
+    )

@@ -1,0 +1,39 @@
+"""A model's size and work, counted from shapes alone."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cost:
+    parameters: int
+    features: int  # one image's outputs of all convolutions and linear layers
+    operations: int  # of one image's forward pass, as if convolutions were direct
+
+
+def count_cost(model: nn.Module, image_shape: tuple[int, ...]) -> Cost:
+    layers: list[tuple[int, int]] = []
+
+    def count(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        output = call(*args, **kwargs)
+        layer = context.module
+        if context.method_name == "__call__" and isinstance(layer, nn.Conv | nn.Dense):
+            layers.append(
+                (output.size, math.prod(layer.get_variable("params", "kernel").shape[:-1]))
+            )
+        return output
+
+    with nn.intercept_methods(count):
+        # A new function each time: a cached trace would call no layer.
+        shapes = jax.eval_shape(lambda: model.init(jax.random.key(0), jnp.zeros((1, *image_shape))))
+    return Cost(
+        parameters=sum(leaf.size for leaf in jax.tree.leaves(shapes["params"])),
+        features=sum(outputs for outputs, _ in layers),
+        operations=sum(2 * outputs * fan_in for outputs, fan_in in layers),
+    )

@@ -1,0 +1,106 @@
+"""Population Normalization (PN) and its noisy form (NPN), as a layer."""
+
+import math
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from fedjax_act.errors import check_choice
+from fedjax_act.nn.moments import channel_moments, over_real_samples, rescale
+from fedjax_act.trees import PyTree
+
+FORMS = ("scaled", "literal")
+NOISES = ("gaussian", "uniform")
+NOISE_MODES = ("multiply", "add")
+
+_MU, _GAMMA = "population_mu", "population_gamma"
+_SHIFT, _LOG_GAMMA = "population_shift", "population_log_gamma"
+
+
+class PopulationNorm(nn.Module, kw_only=True):
+    """`scale * z + bias` with `z = gamma * (x - mu)`, where mu and gamma are learnt.
+
+    There are no batch statistics. Instead, training holds each channel to `mean(z) = 0` and
+    `mean(z^2) = 1` over all the data. The layer keeps their multipliers in the collection
+    "multipliers", and where "residuals" is mutable, writes there how far the batch is off.
+
+    Attributes:
+        form: "scaled" learns log(gamma) and gamma * mu, and takes the first residual in units of
+            the channel's spread. "literal" learns mu and gamma, and takes mean(x - mu).
+        noise_variance: Above 0, this is NPN: in training, mu and gamma each get noise from the
+            "noise" key. The residuals are taken without it.
+        noise: "gaussian" or "uniform".
+        noise_mode: "multiply" by 1 + noise, or "add" it.
+    """
+
+    form: str = "scaled"
+    noise_variance: ArrayLike = 0.0
+    noise: str = "gaussian"
+    noise_mode: str = "multiply"
+
+    def __post_init__(self) -> None:
+        for name, choices in (("form", FORMS), ("noise", NOISES), ("noise_mode", NOISE_MODES)):
+            object.__setattr__(self, name, check_choice(name, getattr(self, name), choices))
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(
+        self, x: jax.Array, *, train: bool = False, mask: jax.Array | None = None
+    ) -> jax.Array:
+        shape = x.shape[-1:]
+        mu, gamma = self._mu_and_gamma(shape)
+        scale = self.param("scale", nn.initializers.ones, shape)
+        bias = self.param("bias", nn.initializers.zeros, shape)
+        for constraint in ("mean", "square"):
+            self.variable("multipliers", constraint, jnp.zeros, shape)
+
+        if self.is_mutable_collection("residuals") and not self.is_initializing():
+            mean, square = (over_real_samples(means, mask) for means in channel_moments(x))
+            offset, variance = mean - mu, square - mean**2
+            unit = gamma if self.form == "scaled" else 1
+            self.put_variable("residuals", "mean", offset * unit)
+            self.put_variable("residuals", "square", (variance + offset**2) * gamma**2 - 1)
+
+        if train and self._is_noisy():
+            mu_noise, gamma_noise = self._draw_noise((2, *shape))
+            if self.noise_mode == "multiply":
+                mu_noise, gamma_noise = mu * mu_noise, gamma * gamma_noise
+            mu, gamma = mu + mu_noise, gamma + gamma_noise
+        return rescale(x, scale * gamma, bias - scale * gamma * mu)
+
+    @nn.nowrap
+    def start_at(self, mu: jax.Array, gamma: jax.Array) -> None:
+        """Overwrite the bound layer's mu and gamma."""
+        scaled = {_SHIFT: gamma * mu, _LOG_GAMMA: jnp.log(gamma)}
+        for name, value in (scaled if self.form == "scaled" else {_MU: mu, _GAMMA: gamma}).items():
+            self.put_variable("params", name, value)
+
+    def _mu_and_gamma(self, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+        zeros, ones = nn.initializers.zeros, nn.initializers.ones
+        if self.form == "literal":
+            return self.param(_MU, zeros, shape), self.param(_GAMMA, ones, shape)
+        gamma = jnp.exp(self.param(_LOG_GAMMA, zeros, shape))
+        return self.param(_SHIFT, zeros, shape) / gamma, gamma
+
+    def _is_noisy(self) -> bool:
+        # A traced variance may be anything, so only a plain 0 needs no key.
+        return not (isinstance(self.noise_variance, int | float) and self.noise_variance == 0)
+
+    def _draw_noise(self, shape: tuple[int, ...]) -> jax.Array:
+        key, bound = self.make_rng("noise"), math.sqrt(3)
+        if self.noise == "gaussian":
+            return jnp.sqrt(self.noise_variance) * jax.random.normal(key, shape)
+        unit = jax.random.uniform(key, shape, minval=-bound, maxval=bound)
+        return jnp.sqrt(self.noise_variance) * unit
+
+
+def decay_mask(params: PyTree) -> PyTree:
+    """False for PN's mu and gamma, which weight decay would pull off their constraints."""
+
+    def decays(path: tuple[Any, ...], _: jax.Array) -> bool:
+        return not path or getattr(path[-1], "key", None) not in (_MU, _GAMMA, _SHIFT, _LOG_GAMMA)
+
+    return jax.tree.map_with_path(decays, params)

@@ -1,0 +1,31 @@
+"""The options that follow from others unless they are given."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from fedjax_act.nn.models import MODELS
+from fedjax_act.study.config import Config
+
+_PN_CLIP_NORM = 2.0
+# In order: each may use those before it.
+_FOLLOWERS: dict[str, Callable[[Config], Any]] = {
+    "width": lambda config: MODELS[config.model].family.width,
+    "norm": lambda config: MODELS[config.model].own_norm,
+    "clip_norm": lambda config: _PN_CLIP_NORM if config.uses_pn else 0.0,
+}
+
+
+def resolve(config: Config) -> Config:
+    for name, follow in _FOLLOWERS.items():
+        if getattr(config, name) is None:
+            config = replace(config, **{name: follow(config)})
+    if config.algorithm == "centralized":
+        return replace(config, clients=1, participation=1, server_lr=1, keep_momentum=True)
+    return config
+
+
+def unresolve(config: Config) -> Config:
+    """Free a saved config's followers, so that a new --model or --norm brings its own."""
+    freed = [name for name, follow in _FOLLOWERS.items() if getattr(config, name) == follow(config)]
+    return replace(config, **dict.fromkeys(freed))

@@ -1,0 +1,63 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fedjax_act as fa
+
+KEY = jax.random.key(0)
+X = np.random.default_rng(0).standard_normal((5, 2, 2, 3), np.float32)
+
+
+def perturbed(layer):
+    return jax.tree.map(lambda value: value + jnp.array([0.1, 0.5, -0.3]), layer.init(KEY, X))
+
+
+def train(layer, variables, x=X, key=KEY):
+    return layer.apply(variables, x, train=True, rngs={"noise": key}, mutable="residuals")
+
+
+@pytest.mark.parametrize("form", ["scaled", "literal"])
+def test_an_output_depends_on_neither_the_batch_nor_the_mode(form):
+    layer = fa.PopulationNorm(form=form)
+    variables = perturbed(layer)
+    together = train(layer, variables)[0]
+    np.testing.assert_array_equal(train(layer, variables, X[2:3])[0], together[2:3])
+    np.testing.assert_array_equal(layer.apply(variables, X), together)
+
+
+def test_npn_is_pn_at_variance_0_and_in_evaluation():
+    pn, npn = fa.PopulationNorm(), fa.normalization("npn")()
+    variables = perturbed(pn)
+    silent = fa.PopulationNorm(noise_variance=jnp.zeros(()))  # An array, so the noise is drawn.
+    chex.assert_trees_all_equal(train(silent, variables), train(pn, variables))
+    chex.assert_trees_all_equal(npn.apply(variables, X), pn.apply(variables, X))
+    chex.assert_trees_all_equal(train(npn, variables)[1], train(pn, variables)[1])
+
+
+@pytest.mark.parametrize("mode", ["multiply", "add"])
+@pytest.mark.parametrize(("noise", "kurtosis"), [("gaussian", 3), ("uniform", 1.8)])
+def test_the_noise_has_the_stated_distribution(noise, kurtosis, mode):
+    layer = fa.PopulationNorm(form="literal", noise_variance=0.1, noise=noise, noise_mode=mode)
+    x = jnp.zeros((2, 40_000)).at[1].set(1)
+    variables = layer.init(KEY, x)
+    variables["params"] |= {"population_mu": 2 * x[1], "population_gamma": 3 * x[1]}
+    at_0, at_1 = np.asarray(train(layer, variables, x)[0], float)
+    gamma, mu = at_1 - at_0, -at_0 / (at_1 - at_0)
+    draws = np.array([mu / 2 - 1, gamma / 3 - 1] if mode == "multiply" else [mu - 2, gamma - 3])
+    np.testing.assert_allclose(draws.mean(1), 0, atol=0.006)
+    np.testing.assert_allclose(np.cov(draws), 0.1 * np.eye(2), atol=0.003)
+    np.testing.assert_allclose((draws**4).mean(1) / 0.1**2, kurtosis, rtol=0.07)
+
+
+@pytest.mark.parametrize("form", ["scaled", "literal"])
+def test_mu_and_gamma_take_no_weight_decay(form):
+    mask = fa.decay_mask(fa.PopulationNorm(form=form).init(KEY, X)["params"])
+    assert len(mask) == 4
+    assert {name for name, decays in mask.items() if decays} == {"scale", "bias"}
+
+
+def test_a_misspelt_noise():
+    with pytest.raises(fa.InputError, match="Did you mean gaussian"):
+        fa.PopulationNorm(noise="gausian")

@@ -76,9 +76,9 @@ def agreement(workload: Workload) -> bool:
 
 def best_peer_settings(workload: Workload, federation: Federation) -> tuple[tuple, float]:
     """PyTorch's fastest settings, and their speed in a short trial."""
-    speeds = {}
+    speeds, compiled = {}, (False, True) if workload.try_torch_compile else (False,)
     with start_peer(workload, federation) as peer:
-        for settings in itertools.product((False, True), (False, True), pieces(workload)):
+        for settings in itertools.product((False, True), compiled, pieces(workload)):
             label = "PyTorch, channels last {}, compiled {}, pieces of {}".format(*settings)
             try:
                 speeds[settings] = peer("try_settings", *settings)
@@ -166,6 +166,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=7, help="timed rounds on each side")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS[:3])
+    parser.add_argument("--eager", action="store_true", help="do not try torch.compile: quicker")
     flags = parser.parse_args()
     if flags.rounds < 3:
         parser.error("--rounds must be at least 3, for a median.")
@@ -178,6 +179,7 @@ def main() -> None:
         width=flags.width,
         cohort=flags.cohort,
         epochs=flags.epochs,
+        try_torch_compile=not flags.eager,
     )
     print(f"{processor()}, {os.cpu_count()} cores, Python {platform.python_version()}")
     if "agreement" in flags.only and not agreement(workload):

@@ -22,6 +22,7 @@ class Workload:
     norm: str | None = None  # The peer always has the model's own.
     cohort: int
     epochs: int
+    try_torch_compile: bool
     clients: int = 100
     batch_size: int = 64
     lr: float = 0.01

@@ -45,8 +45,7 @@ def run(arguments: Sequence[str], program: str) -> int:
 
     folder = run_folder.claim(request.out, experiment.config)
     _say(f"Writing to {folder}")
-    run_folder.write_setup(folder, experiment, request.preset)
-    summary = _train(experiment, folder)
+    summary = _train(experiment, folder, request.preset)
     if summary["status"] == "diverged":
         print(f"Diverged. {summary['reason']} A lower --lr may help.", file=sys.stderr)
         return _DIVERGED
@@ -57,7 +56,7 @@ def run(arguments: Sequence[str], program: str) -> int:
     return 0
 
 
-def _train(experiment: Experiment, folder: Path) -> dict[str, Any]:
+def _train(experiment: Experiment, folder: Path, preset: str | None) -> dict[str, Any]:
     drawn = time.monotonic()
     try:
         with round_progress(experiment.config.rounds) as show:
@@ -69,7 +68,7 @@ def _train(experiment: Experiment, folder: Path) -> dict[str, Any]:
                     draw_curves(folder, experiment.config)
                     drawn = time.monotonic()
 
-            return run_rounds(experiment, folder, on_round)
+            return run_rounds(experiment, folder, on_round, preset)
     finally:
         with signals_deferred():
             draw_curves(folder, experiment.config)

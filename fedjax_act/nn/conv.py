@@ -80,24 +80,22 @@ def _cpu_conv(
     # Winograd's transforms would magnify bfloat16's rounding, so sums are in float32 at least.
     dtype, wide = x.dtype, jnp.promote_types(x.dtype, jnp.float32)
     x, kernel = x.astype(wide), kernel.astype(wide)
+
+    def direct(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        if groups == x.shape[-1] == kernel.shape[-1]:
+            return depthwise_conv(_pad(x, padding), kernel, strides, dilation)
+        return patch_conv(_pad(x, padding), kernel, strides, dilation, groups)
+
+    taps = math.prod(kernel.shape[:2])
     plain_3x3 = kernel.shape[:2] == (3, 3) and strides == dilation == (1, 1) and groups == 1
     if plain_3x3 and x.shape[-1] >= _WINOGRAD_MIN_CHANNELS and min(x.shape[1:3]) >= TILE:
         # Winograd pads by one itself: more is added before, and less is cropped after.
         x = _pad(x, [[max(edge - 1, 0) for edge in edges] for edges in padding])
         y = _pad(winograd_conv(x, kernel), [[min(e - 1, 0) for e in edges] for edges in padding])
+    elif taps == 1:
+        y = direct(x, kernel)
     else:
-
-        def direct(x: jax.Array, kernel: jax.Array) -> jax.Array:
-            if groups == x.shape[-1] == kernel.shape[-1]:
-                return depthwise_conv(_pad(x, padding), kernel, strides, dilation)
-            return patch_conv(_pad(x, padding), kernel, strides, dilation, groups)
-
-        taps = math.prod(kernel.shape[:2])
-        y = (
-            in_pieces(direct, x, kernel, taps / math.prod(strides))
-            if taps > 1
-            else direct(x, kernel)
-        )
+        y = in_pieces(direct, x, kernel, growth=taps / math.prod(strides))
     return y.astype(dtype)
 
 

@@ -48,11 +48,16 @@ class CompiledRun:
 
 
 def run_rounds(
-    experiment: Experiment, folder: Path, on_round: Callable[[dict[str, Any]], None]
+    experiment: Experiment,
+    folder: Path,
+    on_round: Callable[[dict[str, Any]], None],
+    preset: str | None = None,
 ) -> dict[str, Any]:
     """Run into `folder` and return the summary, which is written however the run ends."""
     totals = _Totals()
     try:
+        with signals_deferred():
+            run_folder.write_setup(folder, experiment, preset)
         reason = _loop(experiment, folder, totals, on_round)
     except KeyboardInterrupt:
         _summarize(experiment, folder, totals, "interrupted", None)

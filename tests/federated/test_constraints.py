@@ -110,7 +110,8 @@ def test_the_default_recipes_bias_on_clients_of_one_class():
     expected = [minimize(objective, np.float64(start), (c,)).x for c, start in enumerate(starts)]
     mu, gamma = settle("scaled", fa.Constraints(), rate=0.1)
     np.testing.assert_allclose(np.transpose([mu, gamma]), expected, rtol=0.005)
-    print("BIAS", gamma * X.std(0), (mu - X.mean(0)) / X.std(0))
+    np.testing.assert_allclose(gamma * X.std(0), [0.85, 0.82], atol=0.01)
+    np.testing.assert_allclose((mu - X.mean(0)) / X.std(0), [0.26, -0.04], atol=0.01)
 
 
 class Deep(nn.Module):

@@ -1,15 +1,23 @@
-"""Pooling."""
+"""Max-pooling by pairwise choice.
+
+The gradient of `reduce_window` has no deterministic GPU kernel. That of `max` looks for the input
+that equals the output, and is 0/0 when XLA has computed the input twice with different rounding.
+"""
 
 import jax
+import jax.numpy as jnp
 
 
 def max_pool(x: jax.Array) -> jax.Array:
-    """2x2 pooling that drops an odd last line, as PyTorch does, but never the only one.
+    """2x2 pooling that drops an odd last line, but never the only one. Ties go to the first."""
+    return _halve(_halve(x, axis=2), axis=1)
 
-    It reshapes, because the gradient of `reduce_window` has no deterministic GPU kernel.
-    """
-    images, height, width, channels = x.shape
-    tall, wide = min(height, 2), min(width, 2)
-    rows, columns = height // tall, width // wide
-    x = x[:, : rows * tall, : columns * wide]
-    return x.reshape(images, rows, tall, columns, wide, channels).max(axis=(2, 4))
+
+def _halve(x: jax.Array, axis: int) -> jax.Array:
+    pairs = x.shape[axis] // 2
+    if pairs == 0:
+        return x
+    x = jax.lax.slice_in_dim(x, 0, 2 * pairs, axis=axis)
+    paired = x.reshape(*x.shape[:axis], pairs, 2, *x.shape[axis + 1 :])
+    first, second = jnp.unstack(paired, axis=axis + 1)
+    return jnp.where((first >= second) | jnp.isnan(first), first, second)

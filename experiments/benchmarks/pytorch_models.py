@@ -29,7 +29,9 @@ class Residual(nn.Sequential):
 
 def build(model: str, act: str, width: int) -> nn.Sequential:
     family = {"convnet4": convnet4, "resnet20": resnet20, "vgg16": vgg16, "mobilenetv2": mobilenet}
-    activation = {"tanh": nn.Tanh, "relu": lambda: nn.ReLU(inplace=True)}[act]
+    activation = {"tanh": nn.Tanh, "hardtanh": nn.Hardtanh, "relu": lambda: nn.ReLU(inplace=True)}[
+        act
+    ]
     return nn.Sequential(*family[model](activation, width))
 
 

@@ -160,7 +160,7 @@ def main() -> None:
     )
     parser.add_argument("--data-dir", help="holds cifar-10-batches-bin; default: download")
     parser.add_argument("--model", choices=MODELS, default="convnet4")
-    parser.add_argument("--act", choices=("tanh", "relu"), default="tanh")
+    parser.add_argument("--act", choices=("tanh", "hardtanh", "relu"), default="tanh")
     parser.add_argument("--width", type=int, help="default: the model's own")
     parser.add_argument("--cohort", type=int, default=2, help="clients a round, of 500 images")
     parser.add_argument("--epochs", type=int, default=1)

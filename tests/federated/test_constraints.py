@@ -142,7 +142,7 @@ def test_the_start_meets_every_layers_constraints(form):
 
 
 def test_a_start_from_a_sample_weighs_clients_by_size():
-    layer, data = fa.PopulationNorm(), {"x": np.repeat([[0.0, 7.0], [4.0, 7.0]], [10, 30], 0)}
+    layer, data = fa.PopulationNorm(), {"x": np.repeat(np.float32([[0, 7], [4, 7]]), [10, 30], 0)}
     clients = fa.Clients.from_indices([range(10), range(10, 40)])
     variables = fa.calibrate(layer, layer.init(KEY, data["x"]), KEY, data, clients, samples=6)
     np.testing.assert_allclose(mu_and_gamma(layer, variables), [[3, 7], [3**-0.5, 1]], rtol=1e-5)

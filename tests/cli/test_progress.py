@@ -1,0 +1,16 @@
+import pytest
+
+from fedjax_act.cli.progress import round_progress
+
+
+@pytest.mark.parametrize("terminal", ["0", "1"])
+def test_progress_shows_the_accuracy_and_the_time_left(terminal, monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", terminal)
+    monkeypatch.setenv("TTY_INTERACTIVE", terminal)
+    monkeypatch.setenv("COLUMNS", "100")
+    monkeypatch.setenv("TERM", "xterm")
+    with round_progress(11) as show:
+        show({"round": 1, "seconds": 360.0, "train_loss": 1.5, "test_accuracy": 0.25})
+    output = capsys.readouterr().out
+    assert "loss 1.5, accuracy 25.0%, 1:00:0" in output
+    assert ("━" in output) == (terminal == "1")

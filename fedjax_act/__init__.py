@@ -24,7 +24,7 @@ from fedjax_act.federated.fednova import fednova
 from fedjax_act.federated.fedprox import fedprox
 from fedjax_act.federated.loss import LossOutput
 from fedjax_act.federated.rounds import federate
-from fedjax_act.federated.rule import Reply, Rule, Visit
+from fedjax_act.federated.rule import Reply, Rule, Tally, Visit
 from fedjax_act.federated.scaffold import scaffold
 from fedjax_act.nn.activations import activation
 from fedjax_act.nn.conv import Conv
@@ -61,6 +61,7 @@ __all__ = [
     "SavedRun",
     "Standardized",
     "State",
+    "Tally",
     "Visit",
     "__version__",
     "activation",

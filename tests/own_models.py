@@ -20,9 +20,11 @@ class WithPN(nn.Module):
     def setup(self):
         self.conv, self.head = nn.Conv(4, (3, 3)), nn.Dense(3)
         self.normalize = fa.PopulationNorm(form="projected")
+        self.temperature = self.param("temperature", nn.initializers.ones, ())
 
     def __call__(self, x):
-        return self.head(nn.tanh(self.normalize(self.conv(x))).reshape(len(x), -1))
+        features = nn.tanh(self.normalize(self.conv(x))).reshape(len(x), -1)
+        return self.head(features) / self.temperature
 
 
 class Open(nn.Module):

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,9 +30,12 @@ def advise(config: Config) -> Advice:
     rows = [each for each in published_settings() if each.config.algorithm == "fedavg"]
     rows = [each for each in rows if not each.config.uses_pn]
     cautions = []
+    if config.partition in ("iid", "quantity"):  # Neither skews the labels.
+        config = replace(config, alpha=max(row.config.alpha for row in rows))
     if config.partition != "dirichlet":
         cautions.append(
-            f"This extrapolates: the rows have a dirichlet split, not {config.partition}."
+            f"This extrapolates: the rows have a dirichlet split, not {config.partition}. "
+            f"Its skew is taken to be that of alpha {config.alpha:g}."
         )
     for name, usual in (("model", "convnet4"), ("dataset", "cifar10")):
         if not (

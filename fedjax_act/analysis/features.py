@@ -2,7 +2,8 @@
 
 import math
 from collections import OrderedDict
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -19,7 +20,9 @@ from fedjax_act.trees import count_rows, take_rows
 IMAGES_AT_ONCE = 25
 
 
-class Distribution(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Distribution:
     """What `feature_distribution` returns."""
 
     edges: jax.Array  # [bins + 1]
@@ -71,7 +74,8 @@ def feature_distribution(
     """
     count, bins = count_rows("images", images), check_whole("bins", bins)
     if limits is None:
-        limits = feature_distribution(model, variables, images, bins=1, limits=(0, 1))[2:]
+        span = feature_distribution(model, variables, images, bins=1, limits=(0, 1))
+        limits = span.lowest, span.highest
     low, high = jnp.float32(limits[0]), jnp.float32(limits[1])
     high, batch_size = jnp.where(high > low, high, low + 1), min(count, IMAGES_AT_ONCE)
 
@@ -86,7 +90,9 @@ def feature_distribution(
     batches = math.ceil(count / batch_size)
     shares, lowest, highest = jax.lax.map(one_batch, jnp.arange(batches))
     edges = jnp.linspace(low, high, bins + 1)
-    return Distribution(edges, shares.sum(0) / count, lowest.min(), highest.max())
+    return Distribution(
+        edges=edges, shares=shares.sum(0) / count, lowest=lowest.min(), highest=highest.max()
+    )
 
 
 def _is_linear(module: nn.Module, method: str) -> bool:

@@ -18,7 +18,7 @@ from fedjax_act.study import checks, run_folder
 from fedjax_act.study.claim import check_writable
 from fedjax_act.study.compilation_cache import keep_compilations
 from fedjax_act.study.config import option
-from fedjax_act.study.inspection import Inspection, Numbers, find_checkpoint, strict
+from fedjax_act.study.inspection import Findings, Inspection, find_checkpoint, strict
 from fedjax_act.study.saved_config import read_config
 
 _DESCRIPTION = (
@@ -42,9 +42,7 @@ class AnalyzeFlags:
     clients: int = option(10, checks.whole(2), "Clients to train for one round and compare.")
     images: int = option(1000, checks.whole(2), "Test images for CKA, and at most for features.")
     label: str | None = option(
-        None,
-        checks.optional(checks.path),
-        "The features' class, by name or number.",
+        None, checks.optional(checks.text), "The features' class, by name or number."
     )
     landscape_images: int = option(256, checks.whole(), "Test images for the landscape.")
     grid: int = option(21, checks.whole(3, most=1001), "The landscape's points a side; odd.")
@@ -70,9 +68,9 @@ def analyze(arguments: Sequence[str], program: str) -> int:
         check_writable(place)
     inspections = _open(folders, flags)
     labels = short_labels([each.experiment.config for each in inspections], folders)
-    results: list[dict[str, Numbers]] = [{} for _ in folders]
+    results: list[dict[str, Findings]] = [{} for _ in folders]
 
-    def write(name: str, run: int, numbers: Numbers) -> None:
+    def write(name: str, run: int, numbers: Findings) -> None:
         """After each analysis, so that Ctrl-C loses only the one under way."""
         about = {"run": folders[run].resolve().name, "label": labels[run]}
         results[run][name] = about | {"round": inspections[run].round} | numbers
@@ -120,20 +118,20 @@ def _open(folders: list[Path], flags: AnalyzeFlags) -> list[Inspection]:
     return inspections
 
 
-def _distributions(inspections: list[Inspection], flags: AnalyzeFlags) -> list[Numbers]:
+def _distributions(inspections: list[Inspection], flags: AnalyzeFlags) -> list[Findings]:
     runs = [(each, *each.class_images(flags.label, flags.images)) for each in inspections]
     spans = [each.distribution(images, (0.0, 1.0)) for each, _, images in runs]
     limits = float(min(s.lowest for s in spans)), float(max(s.highest for s in spans))
     return [
         {"class": name, "images": len(images)}
-        | {key: strict(v) for key, v in each.distribution(images, limits)._asdict().items()}
+        | {key: strict(v) for key, v in vars(each.distribution(images, limits)).items()}
         for each, name, images in runs
     ]
 
 
 def _other_analyses(
     inspection: Inspection, label: str, flags: AnalyzeFlags
-) -> Iterator[tuple[str, Numbers]]:
+) -> Iterator[tuple[str, Findings]]:
     of_clients = {"cka", "weights"} & set(flags.only)
     if of_clients and inspection.experiment.config.clients < 2:
         say(f"{label}: it has one client, so there are none to compare.")
@@ -153,7 +151,7 @@ def _other_analyses(
         yield "landscape", surface
 
 
-def _write(place: Path, name: str, runs: list[Numbers]) -> None:
+def _write(place: Path, name: str, runs: list[Findings]) -> None:
     place.mkdir(parents=True, exist_ok=True)
     record = {"format_version": run_folder.FORMAT_VERSION, "runs": runs}
     run_folder.write_json(place / f"{name}.json", record, indent=None)

@@ -19,7 +19,7 @@ from fedjax_act.report.axes import describe
 from fedjax_act.report.intervals import interval
 from fedjax_act.report.tables import Table
 from fedjax_act.study import checks
-from fedjax_act.study.config import Config, option
+from fedjax_act.study.config import RECORDING_OPTIONS, Config, flag_of, option
 from fedjax_act.study.resolve import resolve
 
 _DESCRIPTION = (
@@ -50,6 +50,8 @@ def recommend(arguments: Sequence[str], program: str) -> int:
         raise InputError("A race needs your data. Add --dataset.")
     if not budget and (unused := typed.keys() & {"acts", "norms", "seeds"}):
         raise InputError(f"--{min(unused)} is for a race. Add its --budget, such as --budget=10m.")
+    if unused := typed.keys() & {*RECORDING_OPTIONS, "eval_every"}:
+        raise InputError(f"{flag_of(min(unused))} is for run and sweep: a race records nothing.")
     candidates = _candidates(config, typed) if budget else {}
 
     if config.algorithm == "centralized":
@@ -65,7 +67,7 @@ def recommend(arguments: Sequence[str], program: str) -> int:
 
 def _advise(config: Config) -> None:
     advice = advise(config)
-    say(f"For {describe(vars(config), ('clients', 'participation', 'alpha'))}:")
+    say(f"For {describe(vars(config), ('clients', 'participation'))}, {config.describe_split()}:")
     say(advice.guideline)
     show_tables([advice.evidence])
     say("\n" + "\n".join(advice.cautions))

@@ -37,7 +37,9 @@ class ReportFlags:
     )
     baseline: tuple[str, ...] = option(
         (),
-        checks.each(checks.one_of([name for names in COMPARED.values() for name in names])),
+        checks.each(
+            checks.named_or_imported([name for names in COMPARED.values() for name in names])
+        ),
         "The activation or normalisation to subtract. Left out: relu and bn, else the first.",
     )
     most_pictures: int = option(16, checks.whole(0), "In each section of the page.")

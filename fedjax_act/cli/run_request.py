@@ -1,7 +1,7 @@
 """What `run` is asked for: a preset or a saved config first, then what the user typed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from fedjax_act.errors import InputError
 from fedjax_act.study import checks, resume
 from fedjax_act.study.config import OPTIONS, Config, option
 from fedjax_act.study.presets import preset_config
-from fedjax_act.study.resolve import unresolve
+from fedjax_act.study.resolve import amend
 from fedjax_act.study.saved_config import read_config
 
 CLUSTER = ("coordinator", "processes", "process_id")
@@ -67,21 +67,21 @@ def make_request(typed: dict[str, Any]) -> Request:
     out = Path(typed["out"]).expanduser() if "out" in typed else None
     preset, expected_checksum = typed.get("preset"), None
     resumed = resume.saved_run(out) if out and typed.get("resume") else None
+    options = {name: typed[name] for name in OPTIONS if name in typed}
     if "config" in typed:
         saved = read_config(Path(typed["config"]).expanduser())
-        start, origin = unresolve(saved.config), f"Options from {typed['config']}."
-        expected_checksum = saved.data_checksum
+        config, origin = amend(saved.config, **options), f"Options from {typed['config']}."
+        expected_checksum = saved.data_checksum if config.dataset == saved.config.dataset else None
     elif resumed and preset is None:
-        start, origin = unresolve(resumed.config), f"Options from {out}."
+        config, origin = amend(resumed.config, **options), f"Options from {out}."
     else:
         preset, origin = (preset, f"Preset {preset}.") if preset else _preset_for_hardware()
-        start = preset_config(preset, typed.get("algorithm", Config.algorithm))
-    config = replace(start, **{name: typed[name] for name in OPTIONS if name in typed})
+        config = preset_config(preset, **options)
     return Request(
         config=config,
         preset=resumed.preset if resumed else preset,
         origin=origin,
-        expected_checksum=expected_checksum if config.dataset == start.dataset else None,
+        expected_checksum=expected_checksum,
         out=out,
         resume=resumed is not None,
         dry_run=typed.get("dry_run", False),

@@ -48,7 +48,7 @@ class SweepFlags(Flags):
         None, checks.optional(checks.whole()), "Runs that a worker vmaps. None: by device."
     )
     ray: str | None = option(
-        None, checks.optional(checks.path), "Run on this Ray cluster: auto, local or HOST:PORT."
+        None, checks.optional(checks.text), "Run on this Ray cluster: auto, local or HOST:PORT."
     )
 
 

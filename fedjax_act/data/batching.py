@@ -1,5 +1,6 @@
 """Cutting a client's samples into batches of one shape."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -57,3 +58,8 @@ def mean_over_batches(
         first, count_batches(size, batch_size).astype(first.dtype), add, zeros
     )
     return jax.tree.map(lambda leaf: leaf / size, total)
+
+
+def even_size(total: int, most: int) -> int:
+    """Of the fewest pieces of at most `most` that cover `total`, as equal as they can be."""
+    return math.ceil(total / math.ceil(total / most))

@@ -17,15 +17,18 @@ from fedjax_act.keys import Purpose, derive
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Cohort:
-    """The clients of one round."""
+    """The clients of one round, from `sample` or `Clients.cohort`.
+
+    Only `ids`, `indices` and `sizes` are public.
+    """
 
     ids: jax.Array  # [cohort]; random draws follow the id
-    rows: jax.Array  # [cohort]; where each keeps its state in `State.clients`
+    rows: jax.Array  # [cohort]; each one's row in the tables of `State`
     indices: jax.Array  # [cohort, capacity]
     sizes: jax.Array  # [cohort]
     population_size: jax.Array  # the samples that all clients hold, drawn or not
     population_clients: jax.Array  # the clients that hold any
-    row_count: int = field(default=0, metadata={"static": True})  # above any of `rows`
+    row_count: int = field(metadata={"static": True})  # above any of `rows`
 
 
 @jax.tree_util.register_dataclass

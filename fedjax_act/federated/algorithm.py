@@ -21,8 +21,8 @@ class State:
     round: jax.Array  # good rounds so far
     diverged: jax.Array  # once true, `step` changes nothing
     key: jax.Array
-    server: PyTree  # the server optimiser's state
-    clients: PyTree  # the optimiser's state, a row for each client; None unless it is kept
+    server_optimizer_state: PyTree
+    client_optimizer_state: PyTree  # a row for each client; None unless it is kept
     server_memory: PyTree = None  # the algorithm's own
     client_memory: PyTree = None  # the same, with a row for each client
 
@@ -51,7 +51,7 @@ class Algorithm:
     """`init(key, variables)` gives a state, and `step(state, data, cohort)` runs one round.
 
     `client_models(state, data, cohort)` gives the cohort's variables as they are before that
-    round's aggregation, stacked. `personal(state, row)` gives the variables that one client
+    round's aggregation, stacked. `personal(state, client)` gives the variables that one client
     would use now, which are the server's unless it keeps some of its own.
     """
 

@@ -99,9 +99,13 @@ def _scores(logits: jax.Array, labels: jax.Array, mask: jax.Array) -> dict[str, 
 
 
 def _places(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """Of the true classes, from 0. Ties go to the lower class, as in argmax. A NaN has none."""
-    places = jnp.argmax(jnp.argsort(-logits) == labels[:, None], axis=-1)
-    return jnp.where(jnp.isnan(logits).any(-1), jnp.inf, places)
+    """Of the true classes, from 0. Ties go to the lower class, as in argmax.
+
+    A NaN has no place, and neither has a label that is none of the model's classes.
+    """
+    is_label = jnp.argsort(-logits) == labels[:, None]
+    placed = is_label.any(-1) & ~jnp.isnan(logits).any(-1)
+    return jnp.where(placed, jnp.argmax(is_label, axis=-1), jnp.inf)
 
 
 def _mean(values: jax.Array, mask: jax.Array) -> jax.Array:

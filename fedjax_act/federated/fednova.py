@@ -12,7 +12,7 @@ from fedjax_act.federated.algorithm import Algorithm
 from fedjax_act.federated.loss import Loss, Variables
 from fedjax_act.federated.options import ClientOptimizer, Keywords
 from fedjax_act.federated.rounds import federate
-from fedjax_act.federated.rule import Reply, Rule, Visit
+from fedjax_act.federated.rule import Reply, Rule, Tally, Visit
 from fedjax_act.trees import PyTree
 
 
@@ -43,10 +43,8 @@ class _FedNova(Rule):
         work = jax.lax.fori_loop(1, visit.steps, add_step, (1.0, 1.0))[1]
         return Reply(update=_scaled(optax.tree.sub(trained, visit.server), 1 / work), extra=work)
 
-    def combine(
-        self, server_memory: PyTree, update: Variables, extra: PyTree, share: jax.Array
-    ) -> tuple[Variables, PyTree]:
-        return _scaled(update, extra), None
+    def combine(self, tally: Tally) -> tuple[Variables, PyTree]:
+        return _scaled(tally.update, tally.extra), None
 
 
 def _scaled(update: Variables, factor: jax.Array) -> Variables:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh, PartitionSpec
 
-from fedjax_act.data.batching import batch_positions
+from fedjax_act.data.batching import batch_positions, even_size
 from fedjax_act.data.clients import Cohort
 from fedjax_act.federated.aggregation import WeightedSum, weighted_sum
 from fedjax_act.trees import PyTree, take_rows
@@ -40,7 +40,7 @@ def choose_chunk(requested: int | None, cohort_size: int, room: int, devices: in
     share = math.ceil(cohort_size / devices)
     if requested is not None:
         return min(requested, share)
-    return math.ceil(share / math.ceil(share / room))
+    return even_size(share, room)
 
 
 def map_clients(

@@ -23,7 +23,7 @@ from fedjax_act.federated.local import LocalState, LocalTraining
 from fedjax_act.federated.loss import Loss, Variables
 from fedjax_act.federated.mapping import Upload, choose_chunk, default_room, map_clients
 from fedjax_act.federated.options import ClientOptimizer, Keywords, Options, check_options
-from fedjax_act.federated.rule import Rule, Visit
+from fedjax_act.federated.rule import Rule, Tally, Visit
 from fedjax_act.trees import PyTree, all_finite, count_rows, take_rows
 
 
@@ -72,8 +72,8 @@ class _Rounds:
             round=round,
             diverged=jnp.zeros((), bool),
             key=key.copy(),
-            server=self._server_optimizer.init(variables["params"]),
-            clients=tables[0],
+            server_optimizer_state=self._server_optimizer.init(variables["params"]),
+            client_optimizer_state=tables[0],
             server_memory=jax.tree.map(_copy, self.rule.server_memory(variables)),
             client_memory=tables[1],
         )
@@ -88,15 +88,16 @@ class _Rounds:
         finite = outcomes.finite
         clients_good = finite.all() | (options.drop_diverged & (summed.weight > 0))
         good = ~state.diverged & clients_good & all_finite((moved[0], moved[2]))
-        before = state.variables, state.server, state.server_memory
+        before = state.variables, state.server_optimizer_state, state.server_memory
         variables, server, server_memory = optax.tree.where(good, moved, before)
-        tables, trained = (state.clients, state.client_memory), good & finite & (cohort.sizes > 0)
+        tables = state.client_optimizer_state, state.client_memory
+        trained = good & finite & (cohort.sizes > 0)
         momenta, client_memory = _write_rows(tables, cohort.rows, outcomes.kept, trained)
         state = replace(
             state,
             variables=variables,
-            server=server,
-            clients=momenta,
+            server_optimizer_state=server,
+            client_optimizer_state=momenta,
             server_memory=server_memory,
             client_memory=client_memory,
             round=state.round + good,
@@ -117,8 +118,8 @@ class _Rounds:
 
         return self._map(upload, state, data, cohort)[1]
 
-    def personal(self, state: State, row: ArrayLike) -> Variables:
-        return self.rule.personalize(state.variables, take_rows(state.client_memory, row))
+    def personal(self, state: State, client: ArrayLike) -> Variables:
+        return self.rule.personalize(state.variables, take_rows(state.client_memory, client))
 
     def _map(
         self, work: Callable[[PyTree, Cohort], Upload], state: State, data: PyTree, cohort: Cohort
@@ -151,7 +152,7 @@ class _Rounds:
             steps=options.epochs * count_batches(client.sizes, options.batch_size),
         )
         momentum = (
-            take_rows(state.clients, client.rows)
+            take_rows(state.client_optimizer_state, client.rows)
             if options.keep_momentum
             else optimizer.init(visit.start["params"])
         )
@@ -181,16 +182,19 @@ class _Rounds:
         """The server's next variables, optimiser state and memory."""
         # Under "population" the absent clients count, with updates of 0.
         weight = everyone if self.options.aggregation == "population" else summed.weight
-        update, memory = self.rule.combine(
-            state.server_memory,
-            weighted_mean(summed.total[0], weight),
-            weighted_mean(summed.total[1], summed.weight),
-            summed.weight / jnp.maximum(everyone, 1),
+        tally = Tally(
+            update=weighted_mean(summed.total[0], weight),
+            extra=weighted_mean(summed.total[1], summed.weight),
+            share=summed.weight / jnp.maximum(everyone, 1),
+            server=state.variables,
+            server_memory=state.server_memory,
+            round=state.round,
         )
+        update, memory = self.rule.combine(tally)
         # The optimiser moves `params` alone: it could turn a variance negative.
         params = state.variables["params"]
         gradient = optax.tree.cast_like(optax.tree.scale(-1, update["params"]), params)
-        step, server = self._server_optimizer.update(gradient, state.server, params)
+        step, server = self._server_optimizer.update(gradient, state.server_optimizer_state, params)
         return optax.apply_updates(state.variables, {**update, "params": step}), server, memory
 
 
@@ -200,7 +204,7 @@ def _copy(value: ArrayLike) -> jax.Array:
 
 def _check_tables(state: State, cohort: Cohort) -> None:
     """Beyond a table's end, JAX would read the last client's row and write nothing."""
-    for column in jax.tree.leaves((state.clients, state.client_memory)):
+    for column in jax.tree.leaves((state.client_optimizer_state, state.client_memory)):
         if len(column) < cohort.row_count:
             raise InputError(
                 f"The state has room for {len(column)} clients, but the cohort is drawn from "

@@ -31,6 +31,18 @@ class Reply:
     client_memory: PyTree = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Tally:
+    """What the server knows once the cohort has replied."""
+
+    update: Variables  # the weighted mean of the replies'
+    extra: PyTree  # the same
+    share: jax.Array  # the cohort's part of the whole federation's weight
+    server: Variables  # before this round's update
+    server_memory: PyTree
+    round: jax.Array  # rounds done
+
+
 class Rule:
     """FedAvg. An algorithm overrides the pure methods in which it differs."""
 
@@ -58,11 +70,6 @@ class Rule:
         update = optax.tree.sub(trained, visit.server)
         return Reply(update=update, client_memory=visit.client_memory)
 
-    def combine(
-        self, server_memory: PyTree, update: Variables, extra: PyTree, share: jax.Array
-    ) -> tuple[Variables, PyTree]:
-        """From the replies' means, the update for the server's optimiser and its next memory.
-
-        `share` is the cohort's part of the whole federation's weight.
-        """
-        return update, server_memory
+    def combine(self, tally: Tally) -> tuple[Variables, PyTree]:
+        """The update for the server's optimiser, and the server's next memory."""
+        return tally.update, tally.server_memory

@@ -14,7 +14,7 @@ from fedjax_act.federated.algorithm import Algorithm
 from fedjax_act.federated.loss import Loss, Variables
 from fedjax_act.federated.options import ClientOptimizer, Keywords
 from fedjax_act.federated.rounds import federate
-from fedjax_act.federated.rule import Reply, Rule, Visit
+from fedjax_act.federated.rule import Reply, Rule, Tally, Visit
 from fedjax_act.trees import PyTree
 
 Rate = ArrayLike | Callable[[jax.Array], ArrayLike]
@@ -59,10 +59,8 @@ class _Scaffold(Rule):
         memory = optax.tree.add(visit.client_memory, change)
         return Reply(update=update, extra=change, client_memory=memory)
 
-    def combine(
-        self, server_memory: PyTree, update: Variables, extra: PyTree, share: jax.Array
-    ) -> tuple[Variables, PyTree]:
-        return update, optax.tree.add_scale(server_memory, share, extra)
+    def combine(self, tally: Tally) -> tuple[Variables, PyTree]:
+        return tally.update, optax.tree.add_scale(tally.server_memory, tally.share, tally.extra)
 
     def _rate_in(self, visit: Visit) -> jax.Array:
         return jnp.asarray(self.rate(visit.round) if callable(self.rate) else self.rate)

@@ -66,7 +66,11 @@ NORMS: dict[str, Norm | None] = {
 
 
 def normalization(name: str) -> Norm | None:
-    """What `--norm` selects by this name, to pass to a model as `norm`."""
+    """The layer of this name, to pass to a model as `norm`.
+
+    "pn" and "npn" have the "scaled" form, which suits any optimiser. For the command line's, pass
+    `partial(PopulationNorm, form="projected")` and train with `population_optimizer`.
+    """
     return NORMS[check_choice("the normalisation", name, NORMS)]
 
 

@@ -19,9 +19,9 @@ _SETTINGS = {
 Draw = Callable[[Any], None]  # fills a matplotlib Figure
 
 
-def pen(number: int, marked: bool = True) -> dict[str, Any]:
+def pen(number: int) -> dict[str, Any]:
     line = {"color": COLOURS[number % len(COLOURS)], "linestyle": _DASHES[number % len(_DASHES)]}
-    return line | {"marker": _MARKERS[number % len(_MARKERS)], "markersize": 4} if marked else line
+    return line | {"marker": _MARKERS[number % len(_MARKERS)], "markersize": 4}
 
 
 def legend(figure: Any, lines: Sequence[Any], labels: Sequence[str], columns: int = 2) -> None:

@@ -21,7 +21,12 @@ from fedjax_act.errors import InputError
 from fedjax_act.federated.algorithm import State
 from fedjax_act.study.run_folder import CHECKPOINTS
 
-_NUMBERED = ("server", "clients", "server_memory", "client_memory")
+_NUMBERED = {  # the stored name, and the field of `State`
+    "server": "server_optimizer_state",
+    "clients": "client_optimizer_state",
+    "server_memory": "server_memory",
+    "client_memory": "client_memory",
+}
 _KEPT, _UNFINISHED = "kept", "orbax-checkpoint-tmp"
 
 
@@ -70,10 +75,10 @@ def restore(path: Path, shapes: State) -> State:
     if _layout(stored) != _layout(_stored(shapes)):
         raise InputError(f"The checkpoint {path} does not fit the run's config.json. {_REMEDY}")
     fields = {name: stored[name] for name in ("variables", "round", "key")}
-    for name in _NUMBERED:
-        structure = jax.tree.structure(getattr(shapes, name))
+    for name, field in _NUMBERED.items():
+        structure = jax.tree.structure(getattr(shapes, field))
         leaves = [stored[name][str(number)] for number in range(structure.num_leaves)]
-        fields[name] = structure.unflatten(leaves)
+        fields[field] = structure.unflatten(leaves)
     return replace(shapes, diverged=np.False_, **fields)
 
 
@@ -82,8 +87,8 @@ _REMEDY = "Put back a good copy, or delete it and summary.json to train from the
 
 def _stored(state: State) -> dict[str, Any]:
     stored = {"variables": state.variables, "round": state.round, "key": state.key}
-    for name in _NUMBERED:
-        if leaves := jax.tree.leaves(getattr(state, name)):
+    for name, field in _NUMBERED.items():
+        if leaves := jax.tree.leaves(getattr(state, field)):
             stored[name] = {str(number): leaf for number, leaf in enumerate(leaves)}
     return stored
 

@@ -72,6 +72,12 @@ def switch(flag: str, value: Any) -> bool:
     return value
 
 
+def text(flag: str, value: Any) -> str:
+    if not value:
+        raise InputError(f"{flag} needs a value.")
+    return value
+
+
 def path(flag: str, value: Any) -> str:
     if not isinstance(value, str) or not value or "\0" in value:
         raise InputError(f"{flag} must be a path, not {value!r}.")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import jax
 from jax.sharding import Mesh
 
+from fedjax_act.data.batching import even_size
 from fedjax_act.data.memory import host_memory
 from fedjax_act.federated.mapping import choose_chunk
 from fedjax_act.nn.cost import Cost
@@ -80,8 +81,7 @@ def _micro_batch(config: Config, piece: int) -> int:
         return config.batch_size
     if config.uses_pn:  # Pieces cost it a second forward pass, so only memory justifies them.
         piece = _LARGEST_PIECE
-    pieces = -(-config.batch_size // piece)
-    return -(-config.batch_size // pieces)
+    return even_size(config.batch_size, piece)
 
 
 def compiler_options() -> dict[str, int]:

@@ -1,6 +1,5 @@
 """From a config and a data set to the pure functions of one run."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +13,7 @@ from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
 from fedjax_act.data.augment import Augment, crop_and_flip
+from fedjax_act.data.batching import even_size
 from fedjax_act.data.clients import Clients, sample
 from fedjax_act.data.dataset import Dataset, checksum
 from fedjax_act.data.sources import load_dataset
@@ -66,7 +66,7 @@ class Experiment:
     def lanes(self, requested: int | None, runs: int) -> int:
         """How many of `runs` like this one to vmap, in even groups."""
         most = requested or fitting_runs(self.config, self.cost, self.tuning, self._data_bytes)
-        return math.ceil(runs / math.ceil(runs / most))
+        return even_size(runs, most)
 
     @cached_property
     def data_checksum(self) -> str:

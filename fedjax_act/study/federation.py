@@ -43,13 +43,14 @@ def split_clients(config: Config, dataset: Dataset) -> Clients:
     sizes = {"clients": config.clients, "min_size": config.min_client_size}
     match config.partition:
         case "natural":
-            return natural_split(dataset.train["client"])
+            return natural_split(dataset.train["client"], clients=config.clients)
         case "iid":
             return iid_split(key, labels, **sizes)
         case "dirichlet":
             return dirichlet_split(key, labels, alpha=config.alpha, **sizes)
         case "classes":
-            clients = few_classes_split(key, labels, classes=config.classes_per_client, **sizes)
+            held = config.classes_per_client
+            clients = few_classes_split(key, labels, classes_per_client=held, **sizes)
         case "quantity":
             clients = quantity_split(key, labels, alpha=config.alpha, **sizes)
         case _:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from fedjax_act.analysis.distance import weight_distances
+from fedjax_act.analysis.distance import layer_of, weight_distances
 from fedjax_act.analysis.features import Distribution, feature_distribution
 from fedjax_act.analysis.landscape import landscape_directions, loss_landscape
 from fedjax_act.analysis.similarity import alignments, layer_grams
@@ -24,7 +24,7 @@ from fedjax_act.study.program import Program
 from fedjax_act.study.saved_config import SavedConfig
 from fedjax_act.trees import PyTree
 
-Numbers = dict[str, Any]
+Findings = dict[str, Any]
 Advance = Callable[[], None]  # called after each piece of a long analysis
 
 
@@ -78,7 +78,7 @@ class Inspection:
         ids, models = jax.device_get(jax.block_until_ready(result))
         return ids.tolist(), models
 
-    def similarity(self, models: PyTree, images: int, advance: Advance) -> Numbers:
+    def similarity(self, models: PyTree, images: int, advance: Advance) -> Findings:
         subset, grams = self._test_subset(images)["x"], []
         compute = jax.jit(partial(layer_grams, self._model))
         for client in range(len(jax.tree.leaves(models)[0])):
@@ -89,11 +89,11 @@ class Inspection:
         layers = {name: align([gram[name] for gram in grams]) for name in grams[0]}
         return {"images": len(subset), "layers": _pairwise(layers)}
 
-    def distances(self, models: PyTree) -> Numbers:
+    def distances(self, models: PyTree) -> Findings:
         distances = jax.jit(weight_distances)(models["params"])
         return {"layers": _pairwise({name: distances[name] for name in self._layer_order()})}
 
-    def landscape(self, images: int, points: int, span: float, advance: Advance) -> Numbers:
+    def landscape(self, images: int, points: int, span: float, advance: Advance) -> Findings:
         subset, variables = self._test_subset(images), self._state.variables
         batch_size = self.experiment.tuning.eval_batch_size
         steps = np.linspace(-span, span, points, dtype=np.float32)
@@ -138,7 +138,7 @@ class Inspection:
                 flatten_dict(initialize(self._model, jax.random.key(0), image)["params"])
             )
         )
-        return list(dict.fromkeys("/".join(path[:-1]) for path in paths))
+        return list(dict.fromkeys("/".join(layer_of(path)) for path in paths))
 
 
 def strict(values: Any) -> Any:
@@ -147,8 +147,8 @@ def strict(values: Any) -> Any:
     return np.where(np.isfinite(array), array.astype(object), None).tolist()  # type: ignore
 
 
-def _pairwise(layers: dict[str, Any]) -> Numbers:
-    def summarize(matrix: np.ndarray) -> Numbers:
+def _pairwise(layers: dict[str, Any]) -> Findings:
+    def summarize(matrix: np.ndarray) -> Findings:
         pairs = matrix[np.triu_indices(len(matrix), 1)]
         return {"mean": strict(pairs.mean()), "pairs": strict(matrix)}
 

@@ -1,6 +1,7 @@
 """Named starting points, which flags override."""
 
 from dataclasses import replace
+from typing import Any
 
 from fedjax_act.study.config import Config
 
@@ -61,13 +62,11 @@ PRESETS = {
 }
 
 
-def preset_config(name: str, algorithm: str = "fedavg") -> Config:
-    """A preset's protocol for an algorithm."""
-    config = replace(PRESETS[name], algorithm=algorithm)
+def preset_config(name: str, algorithm: str = "fedavg", **options: Any) -> Config:
+    """A preset's protocol for an algorithm, under `options`. Only the result must be valid."""
+    preset, own = PRESETS[name], {}
     if algorithm == "centralized":
-        milestones = (100, 150) if config.lr_milestones else ()
-        return replace(config, local_epochs=1, lr_milestones=milestones)
-    if algorithm == "fedprox" and config.aggregation == "population":
-        # The released code shrinks only FedAvg's step.
-        return replace(config, aggregation="uniform")
-    return config
+        own = {"local_epochs": 1, "lr_milestones": (100, 150) if preset.lr_milestones else ()}
+    elif algorithm == "fedprox" and preset.aggregation == "population":
+        own = {"aggregation": "uniform"}  # The released code shrinks only FedAvg's step.
+    return replace(preset, algorithm=algorithm, **own | options)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from fedjax_act.data.sources import takes_data_dir
+from fedjax_act.errors import InputError
 from fedjax_act.nn.models import MODELS
 from fedjax_act.study.config import Config
 
@@ -27,7 +29,14 @@ def resolve(config: Config) -> Config:
     return config
 
 
-def unresolve(config: Config) -> Config:
-    """Free a saved config's followers, so that a new --model or --norm brings its own."""
-    freed = [name for name, follow in _FOLLOWERS.items() if getattr(config, name) == follow(config)]
-    return replace(config, **dict.fromkeys(freed))
+def amend(saved: Config, **options: Any) -> Config:
+    """A saved config under `options`. A new --model or --norm brings its own followers."""
+    if saved.algorithm == "centralized" != options.get("algorithm", saved.algorithm):
+        raise InputError(
+            f"--algorithm is {options['algorithm']}, but the saved run is centralized, so it has "
+            "no federation to repeat. Start from a --preset."
+        )
+    freed = [name for name, follow in _FOLLOWERS.items() if getattr(saved, name) == follow(saved)]
+    if not takes_data_dir(options.get("dataset", saved.dataset)):
+        freed.append("data_dir")
+    return replace(saved, **dict.fromkeys(freed) | options)

@@ -12,6 +12,7 @@ from fedjax_act.study import checkpoints, run_folder
 from fedjax_act.study.claim import Claim
 from fedjax_act.study.experiment import Experiment
 from fedjax_act.study.program import Lane, Program
+from fedjax_act.study.setup_and_summary import write_setup, write_summary
 from fedjax_act.study.signals import signals_deferred
 
 Line = dict[str, Any]
@@ -55,7 +56,7 @@ class Run:
             )
         with signals_deferred():
             (self.folder / run_folder.SUMMARY).unlink(missing_ok=True)
-            run_folder.write_setup(self.folder, experiment, preset)
+            write_setup(self.folder, experiment, preset)
             run_folder.keep_metrics(self.folder, self.rounds_done)
 
     def start(self) -> None:
@@ -120,9 +121,7 @@ class Run:
                 self._on_end(self)
             finally:  # Last, because a summary tells a sweep that nothing is missing.
                 compile_seconds = self._program.compile_seconds - self._compiled_before
-                run_folder.write_summary(
-                    self.folder, self.experiment, status, reason, compile_seconds
-                )
+                write_summary(self.folder, self.experiment, status, reason, compile_seconds)
 
 
 def _line(round: int, info: RoundInfo, seconds: float) -> Line:

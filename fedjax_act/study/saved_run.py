@@ -5,8 +5,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import flax.linen as nn
+
+from fedjax_act.data.dataset import Dataset
 from fedjax_act.federated.loss import Variables
 from fedjax_act.study import checkpoints, run_folder
+from fedjax_act.study.config import Config
+from fedjax_act.study.experiment import build_experiment
+from fedjax_act.study.numbers import numbers_of
 from fedjax_act.study.saved_config import read_config
 
 
@@ -19,6 +25,14 @@ class SavedRun:
     summary: dict[str, Any] | None  # None while the run is going, or after it was killed
     variables: Variables | None  # the server's model as NumPy arrays; None without a checkpoint
     round: int | None  # the rounds that `variables` has had
+
+    def model(self, dataset: Dataset) -> nn.Module:
+        """The run's network behind its standardisation, given the data set that it trained on.
+
+        This imports a model or activation of your own.
+        """
+        experiment = build_experiment(Config(**self.config), dataset)
+        return experiment.model(numbers_of(experiment.config))
 
 
 def load_run(folder: str | os.PathLike[str], *, round: int | None = None) -> SavedRun:

@@ -15,12 +15,13 @@ from fedjax_act.nn.calling import apply, initialize
 from fedjax_act.nn.cost import Cost, count_cost
 from fedjax_act.nn.norms import GroupNorm
 from fedjax_act.nn.population import PopulationNorm
-from fedjax_act.study.config import Config
+from fedjax_act.study.config import Config, flag_of
 from fedjax_act.study.networks import build_network
 from fedjax_act.study.numbers import numbers_of
 from fedjax_act.study.user_code import blamed_on, is_reference, model_parameters, user_activation
 
 Shape = tuple[int, ...]
+_LAYER_OPTIONS = ("gn_groups", "noise", "noise_variance", "noise_mode")
 
 
 def model_cost(config: Config, image: Shape, classes: int) -> Cost:
@@ -36,11 +37,14 @@ def settle_user_model(config: Config, image: Shape, classes: int) -> Config:
         user_activation(config.act)
     given = {"width": config.width, "norm": config.norm, "act": config.act}
     found = _try_out(Config(model=config.model, pn_form=config.pn_form, **given), image, classes)
+    form_given = config.pn_form != Config.pn_form
     for flag, name, asked, own in (
         ("--act", "act", config.act, Config.act),
         ("--width", "width", config.width, None),
         ("--precision", "dtype", config.precision, Config.precision),
         ("--norm", "norm", config.norm or found.norm, found.norm),
+        ("--pn-form", "norm", config.pn_form, found.pn_form if form_given else config.pn_form),
+        *((flag_of(n), "norm", getattr(config, n), getattr(Config, n)) for n in _LAYER_OPTIONS),
     ):
         if asked != own and name not in takes:
             raise InputError(

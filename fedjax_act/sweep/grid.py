@@ -6,16 +6,17 @@ import math
 import re
 import tomllib
 from collections.abc import Iterator
-from dataclasses import fields, replace
-from functools import cache
+from dataclasses import fields
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fedjax_act.data.sources import takes_data_dir
 from fedjax_act.errors import InputError, check_choice, suggestion
 from fedjax_act.study import checks
 from fedjax_act.study.config import LIST_OPTIONS, OPTIONS, Config, flag_of
 from fedjax_act.study.presets import PRESETS, preset_config
-from fedjax_act.study.resolve import resolve, unresolve
+from fedjax_act.study.resolve import amend, resolve
 from fedjax_act.study.saved_config import by_usual_name, check_keys, read_config
 
 MOST_RUNS = 100_000
@@ -132,21 +133,20 @@ def _expand(grids: list[Axes]) -> list[Point]:
 
 
 def _points(grids: list[Axes], varying: set[str]) -> Iterator[Point]:
-    @cache
-    def start(preset: str | None, config: str | None, algorithm: str) -> Config:
-        if preset is not None:
-            return preset_config(preset, algorithm)
-        return unresolve(read_config(Path(str(config)).expanduser()).config)
-
+    saved = cache(lambda path: read_config(Path(path).expanduser()).config)
     for grid in grids:
         for values in itertools.product(*grid.values()):
             given = dict(zip(grid, values, strict=True))
             place = {name: value for name, value in given.items() if name in varying}
             preset = given.get("preset", None if "config" in given else "paper")
             options = {name: value for name, value in given.items() if name in OPTIONS}
-            config = start(preset, given.get("config"), given.get("algorithm", Config.algorithm))
+            if "dataset" in place and not takes_data_dir(place["dataset"]):
+                options.pop("data_dir", None)  # It is for the grid's other data sets.
+            start = (
+                partial(preset_config, preset) if preset else partial(amend, saved(given["config"]))
+            )
             try:
-                yield Point(resolve(replace(config, **options)), preset, place)
+                yield Point(resolve(start(**options)), preset, place)
             except InputError as error:
                 raise InputError(f"{describe(place)}{error}") from None
 

@@ -10,6 +10,8 @@ import fedjax_act as fa
 from fedjax_act.advice.halving import Stage, halve
 from fedjax_act.advice.race import hold_out
 from fedjax_act.cli.main import execute
+from fedjax_act.study.config import Config
+from fedjax_act.study.experiment import build_experiment
 
 
 class Clock:
@@ -80,6 +82,19 @@ def test_held_out_images_come_from_each_class_of_the_training_set():
     np.testing.assert_array_equal(train["y"][parts.test["x"].ravel()], parts.test["y"])
 
 
+def test_a_client_whose_images_are_all_held_out_keeps_its_number():
+    train = {
+        "x": np.zeros((60, 3, 3, 1), np.uint8),
+        "y": np.arange(60) % 2,
+        "client": np.arange(60),
+    }
+    parts = hold_out(fa.Dataset(train=train, test=None, class_names=("a", "b")))
+    built = build_experiment(Config(partition="natural", crop_padding=0), parts)
+    sizes = built.setting.clients.sizes
+    assert len(sizes) == built.config.clients > len(parts.train["y"])
+    assert np.flatnonzero(sizes).tolist() == parts.train["client"].tolist()
+
+
 def recommend(capsys, *flags, code=0):
     assert execute(["recommend", *flags]) == code
     return re.sub(r"\s+", " ", "".join(capsys.readouterr()))
@@ -108,6 +123,7 @@ def test_a_race_whose_time_runs_out_says_so_and_leaves_no_process(capsys):
     [
         ("100 0.2 0.1", ["advises a Tanh-like", "hardtanh 54.43", "single run"], "extrapolates"),
         ("20 0.4 10", ["advises the ReLU family"], "disagrees"),
+        ("10 1 0.1 --partition=iid", ["the ReLU family", "that of alpha 10."], "advises a Tanh"),
         ("20 0.4 0.1", ["advises a Tanh-like", "disagrees"], "exactly yours"),
         ("50 0.25 0.1", ["silent", "favours tanh", "exactly yours"], "extrapolates"),
         ("5000 0.2 0.1", ["extrapolates: clients is 5000, and the rows have 10 to 200"], "exactly"),
@@ -129,6 +145,7 @@ def test_the_guideline_and_its_limits(capsys, flags, said, unsaid):
         ("--dataset=digits --budget=soon", "a time such as 90s"),
         ("--dataset=digits --budget=1m --acts relu ReLU", "two candidates"),
         ("--seeds=3", "Add its --budget"),
+        ("--dataset=digits --budget=1m --tensorboard", "a race records nothing"),
     ],
 )
 def test_bad_input(capsys, flags, message):

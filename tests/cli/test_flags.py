@@ -124,6 +124,25 @@ def test_a_model_and_a_norm_bring_their_own_settings(flags, expected, tmp_path):
         assert (config.width, config.norm, config.clip_norm) == expected
 
 
+def test_a_flag_can_mend_what_a_preset_and_an_algorithm_would_refuse():
+    config = resolved("--preset=released-code", "--algorithm=fednova", "--no-keep-momentum")
+    assert (config.aggregation, config.keep_momentum) == ("population", False)
+
+
+def test_a_saved_data_dir_stays_only_with_data_that_takes_one(tmp_path):
+    (tmp_path / "saved.json").write_text('{"data_dir": "data"}')
+    assert resolved("--config=saved.json", "--dataset=cifar100").data_dir == "data"
+    assert resolved("--config=saved.json", "--dataset=digits").data_dir is None
+
+
+def test_a_centralized_config_gives_no_federation(tmp_path, capsys):
+    config = resolved("--preset=quick", "--algorithm=centralized")
+    (tmp_path / "saved.json").write_text(json.dumps(asdict(config)))
+    assert resolved("--config=saved.json", "--algorithm=centralized") == config
+    assert execute(["run", "--config=saved.json", "--algorithm=fedavg", "--clients=9"]) == 2
+    assert "Start from a --preset" in capsys.readouterr().err
+
+
 def test_a_dry_run_prints_the_config_and_the_work_and_writes_nothing(capsys, tmp_path):
     assert execute(["run", "--preset=quick", "--participation=1", "--rounds=3", "--dry-run"]) == 0
     text, brace, config = capsys.readouterr().out.partition("{")

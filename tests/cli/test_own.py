@@ -33,6 +33,8 @@ def test_a_users_model_trains_resumes_and_is_analysed(flags, tmp_path, model, no
     assert (run.config["norm"], run.config["clip_norm"]) == (norm, clip)
     assert min(run.summary["final_accuracy"], run.summary["client_accuracy_mean"]) > 0.9
     assert execute(["analyze", str(whole), "--only=weights"]) == 0
+    [distances] = read(whole / "analysis", "weights.json")["runs"]
+    assert ("temperature" in distances["layers"]) == (model == "WithPN")
 
 
 def test_a_sweep_of_users_activations_over_uneven_clients(flags, stripes, tmp_path):
@@ -74,6 +76,9 @@ def test_each_algorithm_takes_each_normalisation_or_says_why_not(stripes):
     [
         ([f"--model={OWN}:Plain", "--act=tanh"], "takes no argument `act`"),
         ([f"--model={OWN}:Plain", "--norm=gn"], "takes no argument `norm`"),
+        ([f"--model={OWN}:Plain", "--gn-groups=2"], "--gn-groups=2 would change nothing"),
+        ([f"--model={OWN}:WithPN", "--pn-form=literal"], "--pn-form=literal would change nothing"),
+        ([f"--model={OWN}:WithPN", "--noise-variance=0.5"], "takes no argument `norm`"),
         ([f"--model={OWN}:Plain", "--micro-batch-size=2"], "same dropout"),
         ([f"--model={OWN}:ten_classes"], "shape (2, 3), not (2, 10)"),
         ([f"--model={OWN}:Broken"], "own_models.py)"),

@@ -91,7 +91,7 @@ def test_the_key_decides_the_split():
 SPLITS = {
     "iid": fa.iid_split,
     "by class": partial(fa.class_dirichlet_split, alpha=0.05),
-    "two classes": partial(fa.few_classes_split, classes=2),
+    "two classes": partial(fa.few_classes_split, classes_per_client=2),
     "quantity": partial(fa.quantity_split, alpha=0.05),
 }
 
@@ -120,14 +120,14 @@ def test_uneven_splits_of_any_labels(labels, log_alpha, data):
 @given(st.lists(st.integers(12, 300), min_size=2, max_size=8), st.integers(8, 12), st.data())
 def test_each_client_has_exactly_k_classes_of_any_sizes(sizes, count, data):
     labels, k = np.arange(len(sizes)).repeat(sizes), data.draw(st.integers(1, len(sizes)))
-    clients = fa.few_classes_split(KEY, labels, clients=count, classes=k)
+    clients = fa.few_classes_split(KEY, labels, clients=count, classes_per_client=k)
     np.testing.assert_array_equal(all_indices(clients), np.arange(len(labels)))
     assert set((class_counts(clients, labels, len(sizes)) > 0).sum(1)) == {k}
 
 
 def test_too_few_clients_for_the_classes():
     with pytest.raises(fa.InputError, match="cannot hold all 10 classes"):
-        fa.few_classes_split(KEY, BALANCED, clients=4, classes=2)
+        fa.few_classes_split(KEY, BALANCED, clients=4, classes_per_client=2)
 
 
 def test_the_split_by_class_is_distributed_as_a_plain_loop_draws_it():

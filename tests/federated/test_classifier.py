@@ -32,6 +32,12 @@ def test_equal_logits_are_not_all_right():
     assert metrics["top2_accuracy"] == pytest.approx((DATA["y"] < 2).mean())
 
 
+@pytest.mark.parametrize("shift", [-4, 4])
+def test_a_label_that_the_model_lacks_is_never_right(shift):
+    scores = fa.evaluate(LINEAR, VARIABLES, DATA | {"y": DATA["y"] + shift})
+    assert scores["top3_accuracy"] == 0
+
+
 def test_a_model_that_outputs_nan_is_never_right():
     broken = jax.tree.map(lambda leaf: leaf * np.nan, VARIABLES)
     assert fa.evaluate(LINEAR, broken, DATA)["accuracy"] == 0

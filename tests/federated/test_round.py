@@ -105,7 +105,7 @@ def test_a_step_without_a_real_sample_changes_nothing():
 def test_a_padded_client_changes_nobodys_state():
     options = {"optimizer": optax.sgd(1.0, 0.9), "keep_momentum": True, "client_chunk": 2}
     state, info = one_round([2] * 5, [1, 2, 3, 4, 8], [1, 2, 4], **options)
-    assert jax.tree.leaves(state.clients)[0].ravel().tolist() == [0, -2, -3, 0, -8]
+    assert jax.tree.leaves(state.client_optimizer_state)[0].ravel().tolist() == [0, -2, -3, 0, -8]
     assert params(state) == pytest.approx([13 / 3])
     assert info.samples == 6
 
@@ -136,8 +136,8 @@ def test_one_bad_client_ends_the_run_with_the_last_good_state(poison, chunk):
     for state in (bad, later):
         assert (bool(state.diverged), int(state.round)) == (True, 1)
         chex.assert_trees_all_equal(
-            (state.variables, state.server, state.clients),
-            (good.variables, good.server, good.clients),
+            (state.variables, state.server_optimizer_state, state.client_optimizer_state),
+            (good.variables, good.server_optimizer_state, good.client_optimizer_state),
         )
 
 
@@ -148,7 +148,7 @@ def test_a_bad_client_is_dropped_where_asked(chunk):
     assert (params(state), bool(state.diverged)) == ([2], False)
     assert info.client_diverged.tolist() == [False, True, False]
     assert info.train_loss == pytest.approx((0.5 + 4.5) / 2)
-    assert jax.tree.leaves(state.clients)[0].ravel().tolist() == [-1, 0, -3]
+    assert jax.tree.leaves(state.client_optimizer_state)[0].ravel().tolist() == [-1, 0, -3]
 
 
 def test_dropping_every_client_is_divergence():

@@ -9,11 +9,13 @@ import inspect
 import flax.linen as nn
 
 import fedjax_act as fa
+from fedjax_act.analysis.features import Distribution
 from fedjax_act.cli.analyze import AnalyzeFlags
 from fedjax_act.cli.recommend import RecommendFlags
 from fedjax_act.cli.report import ReportFlags
 from fedjax_act.cli.run_request import RunFlags
 from fedjax_act.cli.sweep import SweepFlags
+from fedjax_act.federated.algorithm import Init
 from fedjax_act.federated.options import Options
 from fedjax_act.study import config
 from fedjax_act.study.presets import PRESETS
@@ -36,7 +38,15 @@ CHOICES = {
     "pn_form": config.FORMS,
     "noise": config.NOISES,
     "noise_mode": config.NOISE_MODES,
+    "gelu": ("tanh", "erf"),
+    "resnet_act": ("everywhere", "stem"),
+    "deviations": ("training-set", "released-code"),
+    "precision": ("float32", "bfloat16"),
 }
+# Only the package makes these, so their fields are public and their constructors are not.
+RETURNED = {"Cohort": ("ids", "indices", "sizes")} | dict.fromkeys(
+    ("Algorithm", "RoundInfo", "State", "Tally", "Visit")
+)
 
 
 def signature(function):
@@ -65,10 +75,15 @@ def exports():
         if name in ("__version__", "InputError", "Conv"):  # Conv's arguments are Flax's.
             yield name
             continue
+        if name in RETURNED:
+            yield f"{name}: {' '.join(RETURNED[name] or value.__annotations__)}"
+            continue
         yield name + signature(value)
         if isinstance(value, type):
             for method in methods(value):
                 yield f"{name}.{method}{signature(getattr(value, method))}"
+    yield f"Algorithm.init{signature(Init.__call__)}"
+    yield f"feature_distribution gives: {' '.join(Distribution.__annotations__)}"
     yield f"**options: {signature(Options)}"
 
 
@@ -77,6 +92,8 @@ def flags():
     for name, default in shared.items():
         yield f"{config.flag_of(name)}={default}"
     for name, choices in CHOICES.items():
+        for choice in choices:
+            config.Config(**{"norm": "bn", name: choice})
         yield f"{config.flag_of(name)}: {' '.join(choices)}"
     for name, preset in PRESETS.items():
         options = dataclasses.asdict(preset).items()

@@ -143,6 +143,8 @@ def test_a_real_run_and_bad_input(finished, tmp_path, capsys):
     assert execute(["report", str(tmp_path)]) == 2
     assert "No run's config.json" in capsys.readouterr().err
     assert execute(["report", str(finished), "--baseline=mish"]) == 2
+    assert execute(["report", str(finished), "--baseline=mine:snake"]) == 2
+    assert "is mine:snake, but no run has that" in capsys.readouterr().err
 
 
 def nearest(preset, algorithm="fedavg", **options):

@@ -56,6 +56,16 @@ def test_a_file_as_people_save_it(configs, encoding, newline, case, dash, rate):
     assert configs(text, encoding) == configs(PLAIN)
 
 
+def test_a_data_dir_is_for_the_data_sets_that_take_one(configs):
+    runs = configs('[grid]\ndataset = ["digits", "cifar10"]', data_dir="data")
+    assert [run.data_dir for run in runs] == [None, "data"]
+
+
+def test_a_file_can_mend_what_a_preset_and_an_algorithm_would_refuse(configs):
+    runs = configs(PLAIN, algorithm="fednova", keep_momentum=False)
+    assert {(run.algorithm, run.aggregation) for run in runs} == {("fednova", "population")}
+
+
 def test_a_flag_replaces_the_files_values(configs):
     runs = configs(PLAIN, seed=7, local_epochs=3, preset="paper")
     assert [(r.seed, r.local_epochs, r.aggregation) for r in runs] == [(7, 3, "uniform")] * 2

@@ -11,16 +11,21 @@ from fedjax_act.errors import InputError, check_whole
 
 
 def few_classes_split(
-    key: jax.Array, labels: npt.ArrayLike, *, clients: int, classes: int, min_size: int = 1
+    key: jax.Array,
+    labels: npt.ArrayLike,
+    *,
+    clients: int,
+    classes_per_client: int,
+    min_size: int = 1,
 ) -> Clients:
-    """Each client holds exactly `classes` classes, and a class is cut evenly among its holders."""
+    """Each client holds exactly that many classes, and a class is cut evenly among its holders."""
     labels, random = draws.check_split(labels, clients, min_size), draws.random_state(key)
-    left = check_few_classes(labels, clients, classes, min_size)
+    left = check_few_classes(labels, clients, classes_per_client, min_size)
     holders: list[list[int]] = [[] for _ in left]
     for waiting, client in zip(range(clients, 0, -1), random.permutation(clients), strict=True):
         # Random, in proportion to the places left; but a class that needs every client comes first.
         urgency = np.where(left == waiting, np.inf, left / random.standard_exponential(len(left)))
-        for label in np.argsort(-urgency)[:classes]:
+        for label in np.argsort(-urgency)[:classes_per_client]:
             holders[label].append(client)
             left[label] -= 1
     owners = np.zeros(len(labels), int)

@@ -7,7 +7,7 @@ Normalization for Federated Learning". The figures are those papers' authors'.
 
 import csv
 from collections import defaultdict
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cache
 from importlib import resources
 from typing import Any, NamedTuple
@@ -46,10 +46,10 @@ def published_settings() -> list[Published]:
         if row["clients"]:
             options |= {name: float(row[name]) for name in ("participation", "alpha", "lr")}
             options["clients"] = int(row["clients"])
-        config = resolve(replace(preset_config("released-code", row["algorithm"]), **options))
+        config = resolve(preset_config("released-code", **options))
         found[config][float(row["accuracy"])].append(f"Table {row['table']}")
     for row in _rows("population-normalization.csv"):
-        config = resolve(replace(preset_config("large-batch"), noise=row["noise"]))
+        config = resolve(preset_config("large-batch", noise=row["noise"]))
         found[config][float(row["accuracy"])].append(f"PN supplement, Table {row['table']}")
     return [
         Published(config=c, accuracies=dict(a), unknown=_unknown(c), unlike=_unlike(c))

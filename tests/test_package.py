@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import fedjax_act as fa
 from fedjax_act.cli.main import execute
 from fedjax_act.federated.options import Keywords, Options
 from fedjax_act.study.config import OPTIONS, flag_of
 from tests import quadratics as q
-from tests.runs import read
 
 ROOT = Path(__file__).parents[1]
 LAYERS = ["cli", "advice", "sweep", "report", "study", "analysis", "federated", "nn", "data"]
@@ -82,8 +82,11 @@ def test_the_examples_of_a_model_and_an_activation(stripes, tmp_path, monkeypatc
         "".join(example(h, "extending.md") for h in ("A model", "An activation"))
     )
     flags = ["--preset=quick", f"--dataset={stripes}", "--rounds=5", "--out=run"]
-    assert execute(["run", "--model=mine:Net", "--act=mine.py:snake", *flags]) == 0
-    assert read(tmp_path / "run", "summary.json")["final_accuracy"] > 0.9
+    assert execute(["run", "--model=mine:Net", "--act=mine.py:snake", "--norm=pn", *flags]) == 0
+    run, data = fa.load_run("run"), fa.load_dataset(stripes)
+    assert run.summary["final_accuracy"] > 0.9
+    scores = fa.evaluate(run.model(data), run.variables, data.test)
+    assert scores["loss"] == pytest.approx(run.metrics[-1]["test_loss"], rel=1e-4)
 
 
 def test_the_example_of_an_algorithm_finds_the_true_optimum():

@@ -58,7 +58,7 @@ def step_progress(heading: str, steps: int) -> Generator[Callable[[], None]]:
         nonlocal done, reported
         done += 1
         bar.advance(task)
-        if bar.disable and time.monotonic() - reported > _SECONDS_BETWEEN_LINES:
+        if bar.disable and (done == steps or time.monotonic() - reported > _SECONDS_BETWEEN_LINES):
             say(f"{heading} {done}/{steps}")
             reported = time.monotonic()
 

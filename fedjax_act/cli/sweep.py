@@ -110,8 +110,10 @@ def _parse(arguments: Sequence[str], program: str) -> tuple[Path, dict[str, Any]
 
 def _describe(runs: list[PlannedRun], missing: list[PlannedRun], out: Path) -> str:
     compilations = len({structure_of(run.experiment.config) for run in missing})
+    starts = dict.fromkeys(f"preset {run.preset}" if run.preset else "a config" for run in runs)
     return (
-        f"{_count(len(runs), 'run')} in {out}, {len(runs) - len(missing):,} of them done.\n"
+        f"{_count(len(runs), 'run')} in {out}, {len(runs) - len(missing):,} of them done. "
+        f"Options that are not given come from {' or '.join(starts)}.\n"
         f"To do: {_count(len(missing), 'run')} in {_count(compilations, 'compilation')}: "
         f"{total_work([run.work for run in missing]).describe()}."
     )

@@ -39,8 +39,9 @@ def sections(study: Study) -> list[Section]:
             _curves(study, "test_accuracy", study.cells),
         ),
         (
-            "Activations, centralized and federated",
-            f"As in the activation paper's Figure 1. {bars}",
+            "Activations",
+            "As in the activation paper's Figure 1: their curves, and where there are both "
+            "centralized and federated runs, final accuracy with 95% intervals over seeds.",
             _figure_1(study),
         ),
         (

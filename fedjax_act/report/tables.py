@@ -9,6 +9,7 @@ from fedjax_act.report.published import nearest_published
 from fedjax_act.report.records import CLIENT_METRICS
 
 _MOST_COLUMNS, _LEAST_FILLED = 5, 0.75
+_MAIN_OPTIONS = ("dataset", "model", "algorithm", "act", "norm", "clients", "partition", "rounds")
 _CELLS = (
     "Test accuracy in per cent: the mean over finished seeds ± its 95% interval, and in brackets "
     "the number of seeds. One seed gives no interval."
@@ -26,7 +27,8 @@ class Table(NamedTuple):
 def text_tables(study: Study) -> list[Table]:
     """Those that have rows."""
     tables = [*_accuracy(study), *_differences(study), _across_clients(study), _published(study)]
-    return [table for table in (*tables, _not_counted(study), _followers(study)) if table.rows]
+    tables += _not_counted(study), _followers(study), _subject(study)
+    return [table for table in tables if table.rows]
 
 
 def number_tables(study: Study) -> dict[str, Table]:
@@ -189,3 +191,9 @@ def _place(cell: Cell, names: Sequence[str]) -> list[str]:
 
 def _per_cent(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}"
+
+
+def _subject(study: Study) -> Table:
+    names = [name for name in _MAIN_OPTIONS if name not in (*study.axes, *study.followers)]
+    row = [word(study.cells[0].setting[name]) for name in names]
+    return Table("The main options of every run", "", names, [row] if row else [])

@@ -186,6 +186,7 @@ class Config:
 
     def title(self) -> str:
         norm = "" if self.norm in (None, "none") else f" and {self.norm}"
+        norm += f" ({self.pn_form})" * self.uses_pn
         training = (
             "centralized"
             if self.algorithm == "centralized"

@@ -41,7 +41,13 @@ class Inspection:
     def __init__(self, folder: Path, saved: SavedConfig, dataset: Dataset, seed: int) -> None:
         self.folder, self._seed = folder, seed
         neutral = dict.fromkeys(("client_chunk", "eval_batch_size"))  # They suited another device.
-        self.experiment = build_experiment(replace(saved.config, **neutral), dataset)
+        try:
+            self.experiment = build_experiment(replace(saved.config, **neutral), dataset)
+        except InputError as error:
+            raise InputError(
+                f"The run in {folder} cannot be rebuilt from here. Work from the folder in which "
+                f"it was started, with the same code and data. {error}"
+            ) from None
         resume.check_data(folder, saved, self.experiment.data_checksum)
         self._model = self.experiment.model(self.experiment.setting.numbers)
 

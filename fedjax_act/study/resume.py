@@ -20,6 +20,11 @@ def fixed_options(config: Config) -> dict[str, Any]:
 
 def saved_run(folder: Path) -> SavedConfig:
     if not (folder / run_folder.CONFIG).is_file():
+        if any(folder.glob(f"*/{run_folder.CONFIG}")):
+            raise InputError(
+                f"--resume found no run in {folder} itself, but some inside it. Name one of "
+                "those, or continue a sweep by repeating its command."
+            )
         raise InputError(
             f"--resume found no run in {folder}. Check --out, or leave --resume out to start one."
         )

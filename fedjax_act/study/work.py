@@ -16,9 +16,9 @@ class Work:
     least_bytes: int  # weights and their copies; images and activations come on top
 
     def describe(self) -> str:
-        return (
-            f"{self.training_images:,} training images, {self.test_images:,} test images, "
-            f"{self.operations / 1e12:,.2f} TFLOP"
+        tera = self.operations / 1e12
+        return f"{self.training_images:,} training images, {self.test_images:,} test images, " + (
+            f"{tera:,.2f} TFLOP" if tera >= 0.1 else f"{1000 * tera:.3g} GFLOP"
         )
 
 

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -97,3 +98,11 @@ def test_bad_input_is_refused_before_any_work(
     assert execute(["analyze", "run", flags]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run/analysis").exists()
+
+
+def test_a_run_whose_model_is_elsewhere_is_named(finished, tmp_path, capsys):
+    run = shutil.copytree(finished, tmp_path / "run")
+    moved = read(run, "config.json") | {"model": "absent_module:Net"}
+    (run / "config.json").write_text(json.dumps(moved))
+    assert execute(["analyze", str(run)]) == 2
+    assert f"The run in {run} cannot be rebuilt from here" in capsys.readouterr().err

@@ -96,6 +96,7 @@ def test_cells_and_paired_differences(tmp_path):
     assert "| tanh - relu | +2.33 ± 1.43 | +0.67 ± 2.87 | 3 | tanh | 2 unpaired |" in text
     assert "| gelu - relu | -20.00 | +0.00 | 1 | cannot tell |" in text
     assert "(3), 1 diverged, 1 unfinished" in text
+    assert "| cifar10 | convnet4 | fedavg | none | 100 | dirichlet | 2 |" in text
     assert all(f"| {run} |" in text for run in ("blew up | diverged", "killed", "z copy"))
 
 
@@ -194,7 +195,7 @@ def test_the_papers_figures_appear_where_the_runs_hold_them(tmp_path):
         found[name] = [(part.title, len(part.pictures)) for part in parts]
         assert all(b"<svg" in render(part.pictures[-1].draw, (4, 4), "svg") for part in parts)
     assert found == {
-        "act": [("Activations, centralized and federated", 2)],
+        "act": [("Activations", 2)],
         "size": [("Depth and width", 4)],
         "pn": [("Losses of the normalisations", 2), ("NPN's noise", 2)],
     }

@@ -68,11 +68,16 @@ def test_vmapped_it_is_the_same_but_for_rounding(swept, small, tmp_path):
     assert seconds[1][1:] == seconds[2][:-1]
 
 
+def test_resuming_a_sweep_as_one_run_says_what_to_do(swept, capsys):
+    assert execute(["run", "--resume", f"--out={swept}"]) == 2
+    assert "continue a sweep by repeating its command" in capsys.readouterr().err
+
+
 def test_a_repeated_sweep_does_only_what_is_missing(swept, small, tmp_path, capsys):
     out = shutil.copytree(swept, tmp_path / "out")
     before = contents(out)
     assert sweep(sweep_file(tmp_path, GRIDS), out, *small) == 3
-    assert "3 of them done" in capsys.readouterr().out
+    assert "3 of them done. Options that are not given come from preset" in capsys.readouterr().out
     assert contents(out) == before
 
     # Another file: one run is extended, one is new, and one cannot be written.

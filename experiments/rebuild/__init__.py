@@ -1,0 +1,1 @@
+"""Rebuild the docs' tables and figure from the runs in experiments/results."""

@@ -1,0 +1,119 @@
+"""The tables on the activation paper's claims."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from experiments.rebuild.runs import Measure, Results, Rows, Scores, analysis, best, final
+from experiments.rebuild.verdicts import CLAIM_HEADER, claim, verdict
+from fedjax_act.report.published import published_settings
+from fedjax_act.study.presets import preset_config
+from fedjax_act.study.resolve import resolve
+
+NAMES = {"relu": "ReLU", "tanh": "Tanh", "hardtanh": "HardTanh"}
+_TANH_LIKE = ("hardtanh", "tanh")
+
+Training = Mapping[str, Any]
+CENTRALIZED: Training = {"study": "claims/centralized"}
+POPULATION: Training = {"study": "claims/federated", "aggregation": "population"}
+UNIFORM: Training = {"study": "claims/federated", "aggregation": "uniform"}
+_LIKE_POPULATION: Training = {"study": "claims/brief-centralized", "lr": 0.0025}
+_LIKE_UNIFORM: Training = {"study": "claims/brief-centralized", "lr": 0.0125}
+
+
+def accuracies(results: Results) -> Rows:
+    def ours(training: Training, measure: Measure) -> list[str]:
+        scores = [results.scores(measure, **training, act=act) for act in NAMES]
+        return [*(each.text() for each in scores), str(min(s.interval.seeds for s in scores))]
+
+    def published(algorithm: str) -> list[str]:
+        return ["Published", *(f"{_published(algorithm, act):.1f}" for act in NAMES), ""]
+
+    return [
+        ["Training", "Accuracy", *NAMES.values(), "Seeds"],
+        ["Centralized", *published("centralized")],
+        ["", "Best", *ours(CENTRALIZED, best)],
+        ["", "Final", *ours(CENTRALIZED, final)],
+        ["Federated, `population`", *published("fedavg")],
+        ["", "Best", *ours(POPULATION, best)],
+        ["", "Final", *ours(POPULATION, final)],
+        ["Federated, `uniform`", "Best", *ours(UNIFORM, best)],
+        ["", "Final", *ours(UNIFORM, final)],
+    ]
+
+
+def claims(results: Results) -> Rows:
+    def published_lead(algorithm: str, act: str) -> str:
+        return f"{_published(algorithm, act) - _published(algorithm, 'relu'):+.1f}"
+
+    rows = [CLAIM_HEADER]
+    for act in _TANH_LIKE:
+        words, lead = f"Centralized, {NAMES[act]} trails ReLU", _lead(results, CENTRALIZED, act)
+        rows.append(claim(words, published_lead("centralized", act), lead, low=-math.inf, high=0))
+    for act in _TANH_LIKE:
+        words = f"Federated with the code's server step, {NAMES[act]} leads ReLU"
+        rows.append(claim(words, published_lead("fedavg", act), _lead(results, POPULATION, act)))
+    for act in _TANH_LIKE:
+        words = f"Federated with the text's full step, {NAMES[act]} leads ReLU"
+        rows.append(claim(words, "No figure", _lead(results, UNIFORM, act)))
+    return rows
+
+
+def slow_training(results: Results) -> Rows:
+    def row(words: str, *trainings: Training) -> list[str]:
+        leads = [[_lead(results, each, act) for each in trainings] for act in _TANH_LIKE]
+        shown = [each[0] - each[1] if len(each) == 2 else each[0] for each in leads]
+        relu = results.scores(best, **trainings[0], act="relu").text()
+        return [words, relu if len(trainings) == 1 else "", *(s.text(signed=True) for s in shown)]
+
+    return [
+        ["Training", "ReLU's accuracy", *(f"{NAMES[act]}'s lead" for act in _TANH_LIKE)],
+        row("Federated, `population`", POPULATION),
+        row("Centralized, with as small a summed rate", _LIKE_POPULATION),
+        row("*What federation adds*", POPULATION, _LIKE_POPULATION),
+        row("Federated, `uniform`", UNIFORM),
+        row("Centralized, with as small a summed rate", _LIKE_UNIFORM),
+        row("*What federation adds*", UNIFORM, _LIKE_UNIFORM),
+        row("*What the smaller server step adds*", POPULATION, UNIFORM),
+    ]
+
+
+def client_differences(results: Results) -> Rows:
+    def row(words: str, measure: Measure, low: float, high: float) -> list[str]:
+        hardtanh, relu = (
+            results.scores(measure, **POPULATION, act=a) for a in ("hardtanh", "relu")
+        )
+        means = [f"{each.interval.mean:.3f}" for each in (hardtanh, relu)]
+        difference = relu - hardtanh
+        judged = f"**{verdict(difference, low, high)}**"
+        return [words, *means, difference.text(3, signed=True), judged]
+
+    def by_layer(name: str, words: str, low: float, high: float) -> Rows:
+        def mean_of(layer: str) -> Measure:
+            return lambda run: analysis(run, name)["layers"][layer]["mean"]
+
+        layers = analysis(results.runs(**POPULATION, act="relu")[0], name)["layers"]
+        return [row(f"{words}: {layer}", mean_of(layer), low, high) for layer in layers]
+
+    return [
+        ["Claim", "HardTanh", "ReLU", "ReLU minus HardTanh", "Verdict"],
+        *by_layer("cka", "ReLU's CKA is higher", 0, math.inf),
+        *by_layer("weights", "ReLU's weight distance is smaller", -math.inf, 0),
+        row(
+            "ReLU's loss range is thousands of times larger (log10)",
+            lambda run: math.log10(analysis(run, "landscape")["range"]),
+            3,
+            math.inf,
+        ),
+    ]
+
+
+def _lead(results: Results, training: Training, act: str) -> Scores:
+    """Over ReLU, in the best round, which is what the paper's code reports."""
+    return results.scores(best, **training, act=act) - results.scores(best, **training, act="relu")
+
+
+def _published(algorithm: str, act: str) -> float:
+    config = resolve(preset_config("released-code", algorithm, act=act))
+    [[accuracy]] = [each.accuracies for each in published_settings() if each.config == config]
+    return accuracy

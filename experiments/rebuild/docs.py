@@ -1,0 +1,41 @@
+"""Which table goes where: each follows a comment with its name in a page of the docs."""
+
+import re
+from pathlib import Path
+
+from experiments.rebuild import activations, figure, normalizations, short_studies
+from experiments.rebuild.runs import Results
+from fedjax_act.errors import InputError
+
+_TABLES = {
+    "activation-accuracies": activations.accuracies,
+    "activation-claims": activations.claims,
+    "slow-training": activations.slow_training,
+    "client-differences": activations.client_differences,
+    "normalization-accuracies": normalizations.accuracies,
+    "normalization-claims": normalizations.claims,
+    "small-batch-rates": normalizations.rates,
+    "every-model": short_studies.every_model,
+    "niid-bench": short_studies.niid_bench,
+    "vgg-accuracies": short_studies.vgg_accuracies,
+    "vgg-rates": short_studies.vgg_rates,
+}
+_PLACE = re.compile(r"^<!-- rebuilt: (\S+) -->\n(?:\|.*\n)*", re.MULTILINE)
+
+
+def rebuilt_files(root: Path) -> dict[Path, bytes]:
+    results = Results(root / "experiments" / "results")
+
+    def table(place: re.Match[str]) -> str:
+        if (name := place[1]) not in _TABLES:
+            raise InputError(f"The docs ask for a table {name}, which nothing builds.")
+        header, *rows = (f"| {' | '.join(row)} |\n" for row in _TABLES[name](results))
+        rule = "|---" * (header.count(" | ") + 1) + "|\n"
+        return f"<!-- rebuilt: {name} -->\n{header}{rule}{''.join(rows)}"
+
+    pages = {path: path.read_text("utf-8") for path in sorted(root.glob("docs/*.md"))}
+    return {
+        path: _PLACE.sub(table, text).encode()
+        for path, text in pages.items()
+        if _PLACE.search(text)
+    } | {root / "docs" / "activations.svg": figure.activation_curves(results)}

@@ -1,0 +1,81 @@
+"""Picking one setting's runs from a study, and a number from each."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedjax_act.errors import InputError
+from fedjax_act.report.intervals import Interval, interval
+from fedjax_act.report.records import Record, read_records
+from fedjax_act.study import run_folder
+
+Rows = list[list[str]]  # a table, with its header first
+Measure = Callable[[Record], float]
+
+
+@dataclass(frozen=True)
+class Scores:
+    by_seed: dict[int, float]
+
+    def __sub__(self, other: "Scores") -> "Scores":
+        """Paired by seed."""
+        shared = sorted(self.by_seed.keys() & other.by_seed.keys())
+        return Scores({seed: self.by_seed[seed] - other.by_seed[seed] for seed in shared})
+
+    @property
+    def interval(self) -> Interval:
+        return interval(list(self.by_seed.values()))
+
+    def text(self, digits: int = 1, signed: bool = False) -> str:
+        mean, margin, _ = self.interval
+        text = f"{mean:{'+' * signed}.{digits}f}"
+        return text if margin is None else f"{text} ± {margin:.{digits}f}"
+
+
+class Results:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._records, damaged = read_records([root])
+        if damaged:
+            raise InputError(damaged[0])
+
+    def runs(self, study: str, **options: Any) -> list[Record]:
+        """One for each seed. No run that matches is left out in silence."""
+        folder = self._root / study
+        runs = [
+            run
+            for run in self._records
+            if run.folder.parent == folder
+            and all(getattr(run.config, name) == value for name, value in options.items())
+        ]
+        if not runs or len({run.config.seed for run in runs}) < len(runs):
+            raise InputError(f"{folder} has {len(runs)} runs with {options}, not one a seed.")
+        for run in runs:
+            if run.status != "finished":
+                raise InputError(f"{run.folder} is {run.status}, so it has no result.")
+        return runs
+
+    def scores(self, measure: Measure, study: str, **options: Any) -> Scores:
+        return Scores({run.config.seed: measure(run) for run in self.runs(study, **options)})
+
+
+def best(run: Record) -> float:
+    return run.accuracy("best") or 0.0
+
+
+def final(run: Record) -> float:
+    return run.accuracy("final") or 0.0
+
+
+def last(metric: str) -> Measure:
+    return lambda run: run_folder.read_metrics(run.folder)[-1][metric]
+
+
+def analysis(run: Record, name: str) -> dict[str, Any]:
+    path = run.folder / run_folder.ANALYSIS / f"{name}.json"
+    if not path.exists():
+        raise InputError(f"{path} is missing. `fedjax-act analyze` writes it.")
+    [numbers] = json.loads(path.read_bytes())["runs"]
+    return numbers

@@ -1,0 +1,83 @@
+"""The committed runs, and the tables that the docs make of them."""
+
+import math
+import shutil
+from pathlib import Path
+
+import hypothesis
+import hypothesis.strategies as st
+import numpy as np
+import pytest
+from scipy import stats
+
+import fedjax_act as fa
+from experiments.rebuild.docs import rebuilt_files
+from experiments.rebuild.runs import Results, Scores
+from experiments.rebuild.verdicts import verdict
+from fedjax_act.report.records import read_records
+from fedjax_act.study.resume import fixed_options
+from fedjax_act.sweep.grid import read_sweep
+
+ROOT = Path(__file__).parents[1]
+EXPERIMENTS = ROOT / "experiments"
+RESULTS = EXPERIMENTS / "results"
+
+
+def test_the_docs_hold_the_tables_that_the_runs_give():
+    files = rebuilt_files(ROOT)
+    # A picture's bytes depend on matplotlib's version.
+    assert b"HardTanh" in files.pop(ROOT / "docs/activations.svg")
+    assert ROOT / "docs/results.md" in files
+    for path, content in files.items():
+        assert path.read_text("utf-8") == content.decode(), "Run python -m experiments.rebuild"
+
+
+@pytest.mark.parametrize("folder", sorted(RESULTS.glob("claims/*")), ids=lambda path: path.name)
+def test_a_studys_runs_are_those_of_its_sweep_file(folder):
+    def identity(config):
+        return config.rounds, *fixed_options(config).values()
+
+    planned = read_sweep(EXPERIMENTS / "claims" / f"{folder.name}.toml", {})
+    runs = [identity(run.config) for run in read_records([folder])[0]]
+    assert len(runs) == len(set(runs)) > 0
+    assert set(runs) <= {identity(point.config) for point in planned}
+
+
+def test_the_results_hold_no_weights_and_no_machines_path():
+    for path in (path for path in RESULTS.rglob("*") if path.is_file()):
+        assert path.suffix in (".json", ".jsonl"), path
+        assert '"/' not in path.read_text("utf-8"), path
+
+
+def test_a_run_that_did_not_finish_is_never_left_out_of_a_table(tmp_path):
+    shutil.copytree(RESULTS / "niid-bench", tmp_path / "study")
+    (tmp_path / "study/algorithm=fedavg/summary.json").write_text('{"status": "diverged"}')
+    results = Results(tmp_path)
+    with pytest.raises(fa.InputError, match="is diverged"):
+        results.runs("study", algorithm="fedavg")
+    with pytest.raises(fa.InputError, match="not one a seed"):
+        results.runs("study")
+
+
+@hypothesis.given(seed=st.integers(0, 999), seeds=st.integers(2, 6), lead=st.floats(-5, 5))
+def test_a_verdict_is_the_paired_t_tests(seed, seeds, lead):
+    ours, theirs = np.random.default_rng(seed).normal([[lead], [0]], 1, (2, seeds))
+    test = stats.ttest_rel(ours, theirs)
+    expected = "holds" if test.statistic > 0 else "does not hold"
+    shuffled = Scores(dict(reversed(list(enumerate(theirs)))) | {99: 0.0})
+    difference = Scores(dict(enumerate(ours))) - shuffled
+    assert verdict(difference) == (expected if test.pvalue < 0.05 else "cannot tell")
+
+
+@pytest.mark.parametrize(
+    ("values", "low", "high", "expected"),
+    [
+        ([0.1, 0.2, 0.3], -1, 1, "holds"),
+        ([0.7, 0.8, 0.9], -1, 1, "cannot tell"),
+        ([-1.4, -1.5, -1.6], -1, 1, "does not hold"),
+        ([-1.4, -1.5, -1.6], -math.inf, 0, "holds"),
+        ([9.0], 0, math.inf, "cannot tell"),
+    ],
+)
+def test_a_claim_of_a_range(values, low, high, expected):
+    assert verdict(Scores(dict(enumerate(values))), low, high) == expected

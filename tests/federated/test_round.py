@@ -98,7 +98,7 @@ def test_a_step_without_a_real_sample_changes_nothing():
     together, _ = one_round([2, 16], [3, 5], client_chunk=2, **options)
     large, _ = one_round([2, 16], [3, 5], [1], **options)
     assert 2 * params(together)[0] - params(large)[0] == pytest.approx(1 + 0.1 * 1.5, abs=1e-5)
-    assert jax.tree.leaves(together.clients)[0][0].item() == pytest.approx(-1.5)
+    assert jax.tree.leaves(together.client_optimizer_state)[0][0].item() == pytest.approx(-1.5)
     assert together.variables["steps"] == (1 + 8) / 2
 
 
@@ -111,7 +111,8 @@ def test_a_padded_client_changes_nobodys_state():
 
 
 def test_clients_that_keep_nothing_get_no_table():
-    assert one_round([2, 2], [1, 2], optimizer=optax.sgd(1.0, 0.9))[0].clients is None
+    state, _ = one_round([2, 2], [1, 2], optimizer=optax.sgd(1.0, 0.9))
+    assert state.client_optimizer_state is None
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])

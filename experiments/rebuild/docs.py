@@ -15,6 +15,7 @@ _TABLES = {
     "normalization-accuracies": normalizations.accuracies,
     "normalization-claims": normalizations.claims,
     "small-batch-rates": normalizations.rates,
+    "noise-probe": normalizations.noise_probe,
     "every-model": short_studies.every_model,
     "niid-bench": short_studies.niid_bench,
     "vgg-accuracies": short_studies.vgg_accuracies,

@@ -67,6 +67,24 @@ def rates(results: Results) -> Rows:
     return [["Rates", *NAMES.values()], [", ".join(map(str, tried)), *tuning]]
 
 
+def noise_probe(results: Results) -> Rows:
+    variances = (0, 0.01, 0.1)
+
+    def row(form: str, lr: float) -> list[str]:
+        runs = (
+            results.runs("claims/large-batch-noise", pn_form=form, lr=lr, noise_variance=variance)
+            for variance in variances
+        )
+        return [f"`{form}`", str(lr), *(f"{final(*each):.1f}" for each in runs)]
+
+    return [
+        ["Form", "Rate", *(f"Variance {variance}" for variance in variances)],
+        row("scaled", 0.1),
+        row("scaled", 0.02),
+        row("projected", 0.1),
+    ]
+
+
 def tuned(results: Results, study: str, rates: tuple[float, ...], **options: str) -> str:
     """Each rate's accuracy, with the best in bold."""
     scores = [final(*results.runs(study, lr=rate, **options)) for rate in rates]

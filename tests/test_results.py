@@ -40,7 +40,7 @@ def test_a_studys_runs_are_those_of_its_sweep_file(folder):
     planned = read_sweep(EXPERIMENTS / "claims" / f"{folder.name}.toml", {})
     runs = [identity(run.config) for run in read_records([folder])[0]]
     assert len(runs) == len(set(runs)) > 0
-    assert set(runs) <= {identity(point.config) for point in planned}
+    assert set(runs) == {identity(point.config) for point in planned}
 
 
 def test_the_results_hold_no_weights_and_no_machines_path():

@@ -16,6 +16,7 @@ _TABLES = {
     "normalization-claims": normalizations.claims,
     "small-batch-rates": normalizations.rates,
     "noise-probe": normalizations.noise_probe,
+    "less-noise-claims": normalizations.less_noise_claims,
     "every-model": short_studies.every_model,
     "niid-bench": short_studies.niid_bench,
     "vgg-accuracies": short_studies.vgg_accuracies,

@@ -9,6 +9,7 @@ from fedjax_act.report.published import published_settings
 NAMES = {"pn": "PN", "bn": "BatchNorm", "gn": "GroupNorm"}
 _NOISES = {"gaussian": "Gaussian", "uniform": "uniform"}
 _SMALL, _LARGE = "claims/small-batch", "claims/large-batch"
+_LESS_NOISE = "claims/large-batch-less-noise"
 _COMPARABLE = 1.0  # points of accuracy
 
 
@@ -24,20 +25,30 @@ def accuracies(results: Results) -> Rows:
         *(row(f"Batch 8, {name}", _SMALL, norm=norm) for norm, name in NAMES.items()),
         row("Batch 2,048, PN", _LARGE, norm="pn"),
         *(
-            row(f"Batch 2,048, NPN with {name} noise", _LARGE, norm="npn", noise=noise)
+            row(f"Batch 2,048, NPN, {name}, variance {variance}", study, norm="npn", noise=noise)
+            for study, variance in ((_LARGE, 0.1), (_LESS_NOISE, 0.01))
             for noise, name in _NOISES.items()
         ),
     ]
 
 
 def claims(results: Results) -> Rows:
-    def npn(measure: Measure, noise: str) -> Scores:
-        return results.scores(measure, _LARGE, norm="npn", noise=noise)
-
     rows = [CLAIM_HEADER]
     for norm in ("bn", "gn"):
         pn, other = (results.scores(final, _SMALL, norm=each) for each in ("pn", norm))
         rows.append(claim(f"At batch 8, PN beats {NAMES[norm]}", "No figure", pn - other))
+    return rows + _noise_claims(results, _LARGE)
+
+
+def less_noise_claims(results: Results) -> Rows:
+    return [CLAIM_HEADER, *_noise_claims(results, _LESS_NOISE)]
+
+
+def _noise_claims(results: Results, study: str) -> Rows:
+    def npn(measure: Measure, noise: str) -> Scores:
+        return results.scores(measure, study, norm="npn", noise=noise)
+
+    rows = []
     for metric, words, low, high in (
         ("train_loss", "training loss is above PN's", 0, math.inf),
         ("test_loss", "test loss is below PN's", -math.inf, 0),

@@ -7,6 +7,7 @@ from typing import Any
 from experiments.rebuild.runs import Measure, Results, Rows, Scores, analysis, best, final
 from experiments.rebuild.verdicts import CLAIM_HEADER, claim, verdict
 from fedjax_act.report.published import published_settings
+from fedjax_act.report.records import Record
 from fedjax_act.study.presets import preset_config
 from fedjax_act.study.resolve import resolve
 
@@ -60,21 +61,28 @@ def claims(results: Results) -> Rows:
 
 
 def slow_training(results: Results) -> Rows:
-    def row(words: str, *trainings: Training) -> list[str]:
-        leads = [[_lead(results, each, act) for each in trainings] for act in _TANH_LIKE]
-        shown = [each[0] - each[1] if len(each) == 2 else each[0] for each in leads]
-        relu = results.scores(best, **trainings[0], act="relu").text()
-        return [words, relu if len(trainings) == 1 else "", *(s.text(signed=True) for s in shown)]
+    def row(words: str, training: Training, measure: Measure = best) -> list[str]:
+        relu = results.scores(measure, **training, act="relu")
+        leads = (_lead(results, training, act, measure) for act in _TANH_LIKE)
+        return [words, relu.text(), *(lead.text(signed=True) for lead in leads)]
+
+    def gain(words: str, training: Training, control: Training) -> list[str]:
+        gains = (_lead(results, training, a) - _lead(results, control, a) for a in _TANH_LIKE)
+        return [f"*{words}*", "", *(each.text(signed=True) for each in gains)]
+
+    def first_epoch(run: Record) -> float:
+        return 100 * run.curves["test_accuracy"][0]
 
     return [
         ["Training", "ReLU's accuracy", *(f"{NAMES[act]}'s lead" for act in _TANH_LIKE)],
         row("Federated, `population`", POPULATION),
         row("Centralized, with as small a summed rate", _LIKE_POPULATION),
-        row("*What federation adds*", POPULATION, _LIKE_POPULATION),
+        gain("What federation adds", POPULATION, _LIKE_POPULATION),
         row("Federated, `uniform`", UNIFORM),
         row("Centralized, with as small a summed rate", _LIKE_UNIFORM),
-        row("*What federation adds*", UNIFORM, _LIKE_UNIFORM),
-        row("*What the smaller server step adds*", POPULATION, UNIFORM),
+        gain("What federation adds", UNIFORM, _LIKE_UNIFORM),
+        gain("What the smaller server step adds", POPULATION, UNIFORM),
+        row("Centralized at the full rate, after one epoch", CENTRALIZED, first_epoch),
     ]
 
 
@@ -108,9 +116,10 @@ def client_differences(results: Results) -> Rows:
     ]
 
 
-def _lead(results: Results, training: Training, act: str) -> Scores:
-    """Over ReLU, in the best round, which is what the paper's code reports."""
-    return results.scores(best, **training, act=act) - results.scores(best, **training, act="relu")
+def _lead(results: Results, training: Training, act: str, measure: Measure = best) -> Scores:
+    """Over ReLU. The best round is what the paper's code reports."""
+    ours, relu = (results.scores(measure, **training, act=each) for each in (act, "relu"))
+    return ours - relu
 
 
 def _published(algorithm: str, act: str) -> float:

@@ -33,13 +33,16 @@ from fedjax_act.federated.loss import LossOutput
 from fedjax_act.federated.rounds import federate
 from fedjax_act.federated.rule import Reply, Rule, Tally, Visit
 from fedjax_act.nn.activations import activation
+from fedjax_act.nn.adapter import initialize
 from fedjax_act.nn.conv.dispatch import Conv
 from fedjax_act.nn.inputs import Standardized
 from fedjax_act.nn.models.convnet import ConvNet
 from fedjax_act.nn.models.lenet import LeNet
+from fedjax_act.nn.models.mlp import MLP
 from fedjax_act.nn.models.mobilenet import MobileNetV2
 from fedjax_act.nn.models.resnet import ResNet
 from fedjax_act.nn.models.vgg import VGG16
+from fedjax_act.nn.nnx import with_variables
 from fedjax_act.nn.norms import normalization
 from fedjax_act.nn.pooling import max_pool
 from fedjax_act.nn.population import PopulationNorm, decay_mask, population_optimizer
@@ -52,6 +55,7 @@ from fedjax_act.training.trackers import MLflow, TensorBoard, WeightsAndBiases
 from fedjax_act.version import __version__
 
 __all__ = [
+    "MLP",
     "VGG16",
     "Algorithm",
     "Callback",
@@ -108,6 +112,7 @@ __all__ = [
     "fedprox",
     "few_classes_split",
     "iid_split",
+    "initialize",
     "landscape_directions",
     "layer_cka",
     "layer_outputs",
@@ -126,5 +131,6 @@ __all__ = [
     "sample",
     "scaffold",
     "weight_distances",
+    "with_variables",
     "write_report",
 ]

@@ -1,20 +1,60 @@
 """The error for bad input, and the checks that every layer shares."""
 
-import difflib
 import math
 import numbers
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Callable, Collection, Generator
+from contextlib import contextmanager
 from typing import Any
+
+from rapidfuzz.distance import OSA
+
+_FLAG = re.compile(r"(?<![^\s(])--(no-)?(?!help)([a-z][a-z0-9-]*)(?:=(\S*?)(?=[.,;:)]?(?:\s|$)))?")
 
 
 class InputError(ValueError):
     """The error for an argument, option or file that cannot be used. It names that, and the fix."""
 
 
+def without_flags(message: str) -> str:
+    """The message for a Python caller, with `--image-size=28` as `image_size=28`."""
+
+    def argument(flag: re.Match[str]) -> str:
+        negated, name, value = flag[1], flag[2].replace("-", "_"), flag[3]
+        if value is None:
+            return f"{name}=False" if negated else f"`{name}`"
+        return f"{name}={value}" if re.fullmatch(r"[\d.e+-]+", value) else f'{name}="{value}"'
+
+    return _FLAG.sub(argument, message)
+
+
+@contextmanager
+def naming_arguments() -> Generator[None]:
+    """For a public function that shares its checks, and so its messages, with a command."""
+    try:
+        yield
+    except InputError as error:
+        error.args = (without_flags(str(error)),)
+        raise
+
+
 def suggestion(word: str, known: Collection[str]) -> str:
-    """A sentence that offers the nearest known word, after a space, or nothing."""
-    nearest = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    """A sentence that offers what `word` is likely a slip for, after a space, or nothing."""
+
+    def plain(name: str) -> str:
+        return name.strip().lstrip("-").replace("_", "-").lower()
+
+    def slips(name: str) -> float:
+        typed, meant = plain(word), plain(name)
+        if f"-{typed}-" in f"-{meant}-":  # As epochs is for local-epochs.
+            return 2.5
+        # With another first letter or number, it is another thing: emnist, selu, resnet50.
+        alike = typed[:1] == meant[:1] and re.findall(r"\d", typed) == re.findall(r"\d", meant)
+        distance = OSA.distance(typed, meant)
+        return distance if alike and distance <= 1 + (len(meant) > 7) else math.inf
+
+    nearest = min(known, key=slips, default=None)
+    return f" Did you mean {nearest}?" if nearest and slips(nearest) < math.inf else ""
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> str:

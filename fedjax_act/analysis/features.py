@@ -14,7 +14,8 @@ from jax.typing import ArrayLike
 from fedjax_act.data.batching import batch_positions
 from fedjax_act.errors import check_whole
 from fedjax_act.federated.loss import Variables
-from fedjax_act.nn.adapter import apply
+from fedjax_act.nn.adapter import Model, apply
+from fedjax_act.nn.nnx import Trace
 from fedjax_act.trees import count_rows, take_rows
 
 IMAGES_AT_ONCE = 25
@@ -40,7 +41,7 @@ class Distribution:
 
 
 def layer_outputs(
-    model: nn.Module, variables: Variables, images: jax.Array
+    model: Model, variables: Variables, images: jax.Array
 ) -> OrderedDict[str, jax.Array]:
     """Runs a model in evaluation mode and collects the output of each layer.
 
@@ -48,7 +49,7 @@ def layer_outputs(
     each activation. For a model that sows nothing, it is each convolution and linear layer.
 
     Args:
-        model: A Linen model, as for `classifier`.
+        model: A Linen or NNX model, as for `classifier`.
         variables: The model's variables, such as `state.variables`.
         images: One batch, [images, height, width, channels]. uint8 is scaled to [0, 1].
 
@@ -79,7 +80,7 @@ def layer_outputs(
 
 
 def feature_distribution(
-    model: nn.Module,
+    model: Model,
     variables: Variables,
     images: jax.Array,
     *,
@@ -92,7 +93,7 @@ def feature_distribution(
     of the first activation.
 
     Args:
-        model: A Linen model, as for `classifier`.
+        model: A Linen or NNX model, as for `classifier`.
         variables: The model's variables.
         images: An array of shape [images, height, width, channels]. It is run in small batches.
         bins: The number of bins, which are of equal width.
@@ -127,4 +128,5 @@ def feature_distribution(
 
 
 def _is_linear(module: nn.Module, method: str) -> bool:
-    return method == "__call__" and isinstance(module, nn.Conv | nn.Dense)
+    linear = isinstance(module, nn.Conv | nn.Dense) or (isinstance(module, Trace) and module.fan_in)
+    return method == "__call__" and bool(linear)

@@ -4,7 +4,6 @@ import math
 from collections import OrderedDict
 from functools import partial
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -13,6 +12,7 @@ from fedjax_act.analysis.features import IMAGES_AT_ONCE, layer_outputs
 from fedjax_act.data.batching import batch_positions
 from fedjax_act.errors import InputError
 from fedjax_act.federated.loss import Variables
+from fedjax_act.nn.adapter import Model
 from fedjax_act.trees import PyTree, count_rows, take_rows
 
 _BLOCK_VALUES = 60_000_000  # Two blocks of features are in memory at a time, and their copies.
@@ -49,9 +49,7 @@ def cka(x: ArrayLike, y: ArrayLike) -> jax.Array:
     return alignments(jnp.stack([gram(x), gram(y)]))[0, 1]
 
 
-def layer_cka(
-    model: nn.Module, models: Variables, images: jax.Array
-) -> OrderedDict[str, jax.Array]:
+def layer_cka(model: Model, models: Variables, images: jax.Array) -> OrderedDict[str, jax.Array]:
     """Measures the `cka` between every two models' outputs, layer by layer.
 
     Features are computed in blocks of images, so they need not all fit in memory. One matrix of
@@ -81,7 +79,7 @@ def alignments(grams: jax.Array) -> jax.Array:
 
 
 def layer_grams(
-    model: nn.Module, variables: Variables, images: jax.Array
+    model: Model, variables: Variables, images: jax.Array
 ) -> OrderedDict[str, jax.Array]:
     """Returns each layer's Gram matrix, [images, images], centred and of norm 1.
 

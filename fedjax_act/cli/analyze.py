@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from tyro.conf import Positional
 
 from fedjax_act.cli.flags import parse_flags
 from fedjax_act.config import checks
 from fedjax_act.config.options import option
-from fedjax_act.data.sources.registry import check_source, load_dataset
+from fedjax_act.config.presets import amend
+from fedjax_act.data.dataset import Dataset
+from fedjax_act.data.sources.registry import check_source
 from fedjax_act.errors import InputError
 from fedjax_act.report.analysis_pictures import PICTURES
 from fedjax_act.report.axes import short_labels
@@ -25,7 +27,8 @@ from fedjax_act.training.checkpoint_analysis import (
     strict,
 )
 from fedjax_act.training.compilation_cache import kept_compilations
-from fedjax_act.training.progress import say, step_progress
+from fedjax_act.training.experiment import load_data
+from fedjax_act.training.progress import Messages, say, step_progress
 
 _DESCRIPTION = (
     "Draw feature distributions, the similarity of clients' features and weights, and the loss "
@@ -114,14 +117,14 @@ def _open(folders: list[Path], flags: AnalyzeFlags) -> list[CheckpointAnalysis]:
     """Whatever can be refused is refused here, before the long work."""
     saved = [read_config(folder / run_folder.CONFIG) for folder in folders]
     paths = [find_checkpoint(folder, flags.round) for folder in folders]
-    load = cache(partial(load_dataset, notify=say))
+    loaded: dict[Any, Dataset] = {}
+    moved = {name: getattr(flags, name) for name in ("dataset", "data_dir") if getattr(flags, name)}
     analyses = []
     for folder, each, path in zip(folders, saved, paths, strict=True):
-        dataset = load(
-            flags.dataset or each.config.dataset,
-            data_dir=flags.data_dir or each.config.data_dir,
-            image_size=each.config.image_size,
-        )
+        config = amend(each.config, **moved)
+        if (source := (config.dataset, config.reading)) not in loaded:
+            loaded[source] = load_data(config, notify=Messages().tell)
+        dataset = loaded[source]
         analyses.append(CheckpointAnalysis(folder, each, dataset, flags.seed))
         analyses[-1].class_images(flags.label, 1)
         analyses[-1].restore(path)

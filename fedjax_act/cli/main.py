@@ -18,6 +18,7 @@ from fedjax_act.storage.checkpoints import quiet_failures
 from fedjax_act.training.cluster import has_joined
 from fedjax_act.training.device import describe_failure, is_out_of_memory
 from fedjax_act.training.exit_codes import BAD_INPUT, FAILED, SIGNALLED, code_of
+from fedjax_act.training.progress import say
 from fedjax_act.training.signals import Interrupted, signals_raised
 from fedjax_act.version import __version__
 
@@ -84,5 +85,5 @@ def _dispatch(arguments: Sequence[str]) -> int:
 
 
 def _complain(message: str, code: int) -> int:
-    print(message, file=sys.stderr)
+    say(message, sys.stderr)
     return code

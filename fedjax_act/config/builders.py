@@ -37,8 +37,13 @@ from fedjax_act.nn.population import PopulationNorm, except_population, populati
 
 
 def build_network(
-    config: Config, hyperparameters: Hyperparameters, classes: int, code: UserCode
+    config: Config,
+    hyperparameters: Hyperparameters,
+    shape: tuple[int, ...],
+    classes: int,
+    code: UserCode,
 ) -> nn.Module:
+    """`shape` is that of one sample."""
     offered: dict[str, Any] = {
         "classes": classes,
         "act": _activation(config, code),
@@ -48,13 +53,13 @@ def build_network(
     if config.width is not None:
         offered["width"] = config.width
     if is_reference(config.model):
-        return code.model(config.model, config.model_args, offered)
-    family, arguments = MODELS[config.model]
+        return code.model(config.model, config.model_args, offered, shape)
+    family, arguments, _ = MODELS[config.model]
     if config.model_args:
         fields = settable_fields(parameters_of(family))
         fields.pop("block_act", None)  # It is a function, which --resnet-act chooses.
         check_model_arguments(config.model_args, fields, offered, config.model)
-    if family is ResNet and config.resnet_act == "stem":
+    if issubclass(family, ResNet) and config.resnet_act == "stem":
         offered["block_act"] = jax.nn.relu
     offered |= arguments | config.model_args
     return family(**offered)

@@ -20,7 +20,8 @@ _SECONDS = {
     **dict.fromkeys(("h", "hour", "hours"), 3600),
 }
 _RUN_METRICS = re.compile(
-    r"round|clients|diverged_clients|images|seconds|train_loss|test_(loss|(top\d_)?accuracy)"
+    r"round|clients|diverged_clients|images|seconds|train_loss"
+    r"|(test|validation)_(loss|(top\d_)?accuracy)"
     r"|client_accuracy_(mean|deviation|worst_tenth)|residual_h[12]_(median|max)"
 )
 

@@ -1,6 +1,5 @@
 """Trying a run's model and method on shapes alone: what they hold, and whether they can train."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,20 +10,22 @@ import jax.numpy as jnp
 from fedjax_act.config.builders import build_algorithm, build_network, build_rule
 from fedjax_act.config.checks import is_run_metric
 from fedjax_act.config.hyperparameters import hyperparameters_of
+from fedjax_act.config.model_trial import Behaviour, refuse_still_statistics, try_model
 from fedjax_act.config.options import Config, flag_of
 from fedjax_act.config.user_code import UserCode, blamed_on, is_reference
 from fedjax_act.data.clients import Clients
 from fedjax_act.errors import InputError
 from fedjax_act.federated.classifier import classifier
 from fedjax_act.federated.rule import overrides
-from fedjax_act.nn.adapter import apply, around_layers, initialize
 from fedjax_act.nn.conv.native.build import kernel_choice
 from fedjax_act.nn.cost import Cost, count_cost
-from fedjax_act.nn.norms import GroupNorm
+from fedjax_act.nn.nnx import Trace
 from fedjax_act.nn.population import PopulationNorm
 from fedjax_act.trees import PyTree
 
 Shape = tuple[int, ...]
+_NORMS = {"BatchNorm": "bn", "GroupNorm": "gn", "InstanceNorm": "gn"}
+_NORMS |= {"LayerNorm": "ln", "RMSNorm": "ln"}
 _LAYER_OPTIONS = ("gn_groups", "noise", "noise_variance", "noise_mode")
 _MODEL_OPTIONS = ("model", "model_args", "width", "norm", "pn_form")
 _METHOD_OPTIONS = ("algorithm", "algorithm_args", "optimizer", "keep_momentum")
@@ -70,7 +71,11 @@ def settle_user_model(config: Config, image: Shape, classes: int, code: UserCode
     """With the normalisation that the model has. An option that it would ignore is refused."""
     takes = code.offered_parameters(config.model)
     bare = replace(_model_alone(config), act=config.act)
-    found = code.remembered(_try_model, bare, image, classes)
+    behaviour = code.remembered(_try_model, bare, image, classes)
+    with blamed_on("--model", config.model):
+        refuse_still_statistics(behaviour)
+    code.doubts |= {f"--model {config.model}: {doubt}": None for doubt in behaviour.doubts}
+    found = _own_norm(bare, behaviour)
     form_given = config.pn_form != Config.pn_form
     for flag, name, asked, own in (
         ("--act", "act", config.act, Config.act),
@@ -85,7 +90,7 @@ def settle_user_model(config: Config, image: Shape, classes: int, code: UserCode
                 f"{flag}={asked} would change nothing: {config.model} takes no argument `{name}`. "
                 "Give it one, or leave the flag out."
             )
-    if config.micro_batch_size and _is_random(config, image, classes, code):
+    if config.micro_batch_size and behaviour.is_random:
         raise InputError(
             f"--micro-batch-size would give each piece of a batch the same dropout in "
             f"{config.model}. Leave it out."
@@ -101,25 +106,28 @@ def _model_alone(config: Config) -> Config:
     return Config(act=act, **{name: getattr(config, name) for name in _MODEL_OPTIONS})
 
 
-def _network(config: Config, classes: int, code: UserCode) -> nn.Module:
-    return build_network(config, hyperparameters_of(config), classes, code)
+def _network(config: Config, image: Shape, classes: int, code: UserCode) -> nn.Module:
+    return build_network(config, hyperparameters_of(config), image, classes, code)
 
 
 def _cost_and_shapes(
     config: Config, image: Shape, classes: int, code: UserCode
 ) -> tuple[Cost, PyTree]:
-    return count_cost(_network(config, classes, code), image)
+    return count_cost(_network(config, image, classes, code), image)
 
 
 def _try_method(config: Config, image: Shape, classes: int, code: UserCode) -> MethodTraits:
-    hyperparameters, model = hyperparameters_of(config), _network(config, classes, code)
+    hyperparameters, model = hyperparameters_of(config), _network(config, image, classes, code)
     rule = build_rule(config, hyperparameters, code)
     algorithm = build_algorithm(config, hyperparameters, classifier(model), code)
     _, variables = code.remembered(_cost_and_shapes, _model_alone(config), image, classes)
 
     def train_round(state: Any) -> PyTree:
         count = config.batch_size
-        data = {"x": jnp.zeros((count, *image), jnp.uint8), "y": jnp.zeros(count, jnp.int32)}
+        data = {
+            "x": jnp.zeros((count, *image), jnp.uint8 if image[1:] else float),
+            "y": jnp.zeros(count, jnp.int32),
+        }
         return algorithm.step(state, data, Clients.from_indices([range(count)]).cohort([0]))
 
     own_optimizer = is_reference(config.optimizer) and not is_reference(config.algorithm)
@@ -148,60 +156,23 @@ def _bytes(*trees: PyTree) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(trees))
 
 
-def _try_model(config: Config, image: Shape, classes: int, code: UserCode) -> Config:
-    model = _network(config, classes, code)
-
-    def train_and_test() -> None:
-        key, images = jax.random.key(0), jnp.zeros((2, *image))
-        variables = initialize(model, key, images)
-        if "params" not in variables:
-            raise InputError("it has no parameters to train.")
-        logits = jax.tree.map(jnp.shape, apply(model, variables, images))
-        if logits != (2, classes):
-            raise InputError(
-                f"for 2 images it must return logits of shape {(2, classes)}, not {logits}. "
-                "An argument `classes` gets the number of classes."
-            )
-        batch = {"x": images, "y": jnp.zeros(2, jnp.int32)}
-        output: Any = classifier(model)(variables, key, batch, jnp.ones(2, bool))
-        for name, values in output.statistics.items():
-            if jax.tree.map(jnp.shape, values) != jax.tree.map(jnp.shape, variables[name]):
-                raise InputError(f'its collection "{name}" grows with each call.')
-
+def _try_model(config: Config, image: Shape, classes: int, code: UserCode) -> Behaviour:
+    model = _network(config, image, classes, code)
     with blamed_on("--model", config.model):
-        layers = _layers_of(train_and_test)
-    population = [layer for layer in layers if isinstance(layer, PopulationNorm)]
-    if not population:
-        return replace(config, norm=_plain_norm(layers))
-    forms = [layer.form for layer in population]
-    return replace(
-        config,
-        norm="npn" if any(layer.is_noisy() for layer in population) else "pn",
-        pn_form="projected" if "projected" in forms else forms[0],
-    )
+        return try_model(model, image, classes)
 
 
-def _plain_norm(layers: list[nn.Module]) -> str:
-    if any(type(layer).__name__ == "BatchNorm" for layer in layers):
-        return "bn"
-    if any(isinstance(layer, GroupNorm | nn.GroupNorm | nn.InstanceNorm) for layer in layers):
-        return "gn"
-    return "ln" if any(isinstance(layer, nn.LayerNorm | nn.RMSNorm) for layer in layers) else "none"
-
-
-def _is_random(config: Config, image: Shape, classes: int, code: UserCode) -> bool:
-    model = _network(config, classes, code)
-    layers = _layers_of(lambda: initialize(model, jax.random.key(0), jnp.zeros((1, *image))))
-    return any(isinstance(layer, nn.Dropout) for layer in layers)
-
-
-def _layers_of(function: Callable[[], Any]) -> list[nn.Module]:
-    layers = []
-
-    def note(layer: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        layers.append(layer)
-        return call(*args, **kwargs)
-
-    with around_layers(note):
-        jax.eval_shape(function)
-    return layers
+def _own_norm(config: Config, behaviour: Behaviour) -> Config:
+    """With the normalisation that the model has."""
+    layers = behaviour.layers
+    if population := [layer for layer in layers if isinstance(layer, PopulationNorm)]:
+        forms = [layer.form for layer in population]
+        return replace(
+            config,
+            norm="npn" if any(layer.is_noisy() for layer in population) else "pn",
+            pn_form="projected" if "projected" in forms else forms[0],
+        )
+    kinds = {kind.__name__ for layer in layers for kind in type(layer).__mro__}
+    kinds |= {layer.kind for layer in layers if isinstance(layer, Trace)}
+    kinds |= {"BatchNorm"} if behaviour.has_statistics else set()
+    return replace(config, norm=next((_NORMS[kind] for kind in _NORMS if kind in kinds), "none"))

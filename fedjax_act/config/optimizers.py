@@ -39,7 +39,7 @@ OPTIMIZERS = {
 
 def _step(milestones: tuple[int, ...], decay: Any) -> optax.Schedule:
     # `piecewise_constant_schedule` cannot take a traced decay.
-    factors = [decay ** jnp.int32(count) for count in range(len(milestones) + 1)]
+    factors = [1.0, *(decay ** jnp.int32(count + 1) for count in range(len(milestones)))]
     return optax.join_schedules([*map(optax.constant_schedule, factors)], milestones)
 
 

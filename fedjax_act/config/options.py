@@ -14,7 +14,14 @@ from fedjax_act.config.arguments import Arguments, check_arguments, check_taken
 from fedjax_act.config.optimizers import OPTIMIZERS, SCHEDULES
 from fedjax_act.config.partitions import PARTITIONS
 from fedjax_act.config.user_code import is_reference
-from fedjax_act.data.sources.registry import NAMED_DATASETS, Source, check_source, source_of
+from fedjax_act.data.sources.layouts import check_layout
+from fedjax_act.data.sources.registry import (
+    NAMED_DATASETS,
+    SOURCE_OPTIONS,
+    Source,
+    check_source,
+    source_of,
+)
 from fedjax_act.errors import InputError
 from fedjax_act.federated.aggregation import AGGREGATIONS
 from fedjax_act.nn.activations import ACTIVATIONS
@@ -119,6 +126,16 @@ class Config:
     )
     image_size: int | None = option(
         None, checks.optional(checks.whole()), "Resize to this square. None: as stored."
+    )
+    layout: str | None = option(
+        None,
+        checks.optional(check_layout),
+        "What each level of image folders is, as in split/client/class. Left out: found.",
+    )
+    validation: float = option(
+        0.0,
+        checks.below_one,
+        "The share of training data to validate on, if the data brings no such split.",
     )
     standardize: bool = option(True, checks.switch, "Give each channel mean 0 and deviation 1.")
     crop_padding: int = option(4, checks.whole(0), "Pixels of padding before the random crop.")
@@ -297,6 +314,11 @@ class Config:
     @property
     def source(self) -> Source:
         return source_of(self.dataset)
+
+    @property
+    def reading(self) -> tuple[tuple[str, Any], ...]:
+        """The options that, with `dataset`, decide the data."""
+        return tuple((n, getattr(self, n)) for n in (*SOURCE_OPTIONS, "image_size", "validation"))
 
     @property
     def has_natural_clients(self) -> bool:

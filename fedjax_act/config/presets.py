@@ -1,5 +1,6 @@
 """Where a run's options start: a named preset or a saved config, which flags override."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -8,8 +9,10 @@ from fedjax_act.config.arguments import ARGUMENTS_OF
 from fedjax_act.config.options import Config, flag_of
 from fedjax_act.config.settle import FOLLOWERS
 from fedjax_act.config.user_code import is_same_code
+from fedjax_act.data.dataset import Dataset
 from fedjax_act.data.sources.registry import source_of
 from fedjax_act.errors import InputError
+from fedjax_act.nn.models.registry import MODELS
 
 _SUPPLEMENT = Config(model="vgg16", lr_milestones=(100, 150))
 
@@ -92,6 +95,14 @@ def amend(saved: Config, **options: Any) -> Config:
     if not source_of(options.get("dataset", saved.dataset)).takes_data_dir:
         freed.append("data_dir")
     return replace(saved, **dict.fromkeys(freed) | options)
+
+
+def with_model_for(dataset: Dataset, config: Config, given: Collection[str]) -> Config:
+    """A preset's network gives way to `mlp` where the data has features."""
+    if not dataset.has_features or "model" in given or config.model not in MODELS:
+        return config
+    kept = {name: getattr(config, name) for name in FOLLOWERS if name in given}
+    return amend(config, model="mlp", model_args=config.model_args, **kept)
 
 
 def _routed(algorithm: str, options: dict[str, Any]) -> dict[str, Any]:

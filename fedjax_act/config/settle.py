@@ -26,7 +26,8 @@ FOLLOWERS: dict[str, Callable[[Config], Any]] = {
 def settle(config: Config, dataset: Dataset, code: UserCode) -> Config:
     """The config as its run records it. Nothing changes an option after this."""
     image, classes = dataset.train["x"].shape[1:], len(dataset.class_names)
-    _check_crop(config, *image[:2])
+    code.checksums(config)
+    config = _settle_input(config, image)
     if is_reference(config.act):
         code.remembered(check_activation, config.act)
     if is_reference(config.model):
@@ -71,9 +72,25 @@ def _settle_clients(config: Config, dataset: Dataset) -> Config:
     return config
 
 
-def _check_crop(config: Config, height: int, width: int) -> None:
+def _settle_input(config: Config, shape: tuple[int, ...]) -> Config:
+    """Refuses samples that the model or the augmentation cannot take."""
+    side = MODELS[config.model].smallest_side if config.model in MODELS else 0
+    if len(shape) == 1:
+        if side:
+            raise InputError(
+                f"--model={config.model} needs images, and {config.dataset} has rows of "
+                f"{shape[0]:,} features. Use --model=mlp, or save images with their two sides."
+            )
+        return replace(config, crop_padding=0, flip=False)
+    height, width, _ = shape
+    if min(height, width) < side:
+        raise InputError(
+            f"--model={config.model} needs images of at least {side}x{side}, not "
+            f"{height}x{width}. Resize them, as --image-size={2 * side} does."
+        )
     if config.crop_padding >= min(height, width):
         raise InputError(
             f"--crop-padding is {config.crop_padding}, which can crop a {height}x{width} image "
             f"away whole. Use --crop-padding={min(height, width) - 1} or less."
         )
+    return config

@@ -2,22 +2,28 @@
 
 import importlib
 import inspect
+import math
 import sys
 import traceback
 from collections.abc import Callable, Generator, Hashable
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import flax.linen as nn
 import optax
+from flax import nnx
 
 from fedjax_act.config.arguments import Arguments, check_taken, parameters_of
+from fedjax_act.config.fingerprint import fingerprint, is_library_file
 from fedjax_act.errors import InputError
 from fedjax_act.federated.rule import Rule
 from fedjax_act.nn.activations import Activation
+from fedjax_act.nn.modes import mode_values
+from fedjax_act.nn.nnx import FromNNX, as_linen
 
+CODE_OPTIONS = ("model", "act", "algorithm", "optimizer")
 UNNAMED = "<object>"  # stands for the module of an object that has no name to import
 # What a model may call each thing that it is offered.
 _SPELLINGS = {
@@ -27,7 +33,12 @@ _SPELLINGS = {
     "width": ("width",),
     "dtype": ("dtype",),
 }
-_LIBRARIES = ("site-packages", "dist-packages", "<frozen", str(Path(__file__).parents[1]))
+# NNX's layers need the size of their input when they are made.
+_SIZES: dict[str, Callable[[tuple[int, ...]], Any]] = {
+    **dict.fromkeys(("in_channels", "input_channels"), lambda shape: shape[-1]),
+    **dict.fromkeys(("in_features", "din"), math.prod),
+    "input_shape": tuple,
+}
 _Result = TypeVar("_Result")
 
 
@@ -43,15 +54,30 @@ def is_same_code(saved: str, given: str) -> bool:
 class UserCode:
     """Finds what a config's references name, for one command or one call of the library.
 
-    `objects` holds what Python passed, by the name that the config has for it.
+    `objects` holds what Python passed, by the name that the config has for it. `doubts` gathers
+    what trying the code gave reason to warn of.
     """
 
-    def __init__(self, objects: dict[str, Any] | None = None) -> None:
-        self.objects = objects or {}
+    def __init__(
+        self, objects: dict[str, Any] | None = None, checksums: dict[str, str] | None = None
+    ) -> None:
+        self.objects, self._checksums = objects or {}, checksums or {}
+        self.doubts: dict[str, None] = {}
         self._known: dict[Hashable, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return UserCode, (self.objects,)
+        # A worker imports the rest itself, and perhaps after an edit.
+        sent = {name: each for name, each in self._checksums.items() if name in self.objects}
+        return UserCode, (self.objects, sent)
+
+    def checksums(self, config: Any) -> dict[str, str]:
+        """Of the user's code in a config, by option. Ask before it runs, and changes any state."""
+        named = {name: getattr(config, name) for name in CODE_OPTIONS}
+        named = {option: name for option, name in named.items() if is_reference(name)}
+        for option, name in named.items():
+            if name not in self._checksums:
+                self._checksums[name] = fingerprint(self._find(option, name))[:16]
+        return {option: self._checksums[name] for option, name in named.items()}
 
     def remembered(self, function: Callable[..., _Result], *arguments: Hashable) -> _Result:
         """`function(*arguments, self)`, once. A name may mean other code in a later call."""
@@ -70,7 +96,9 @@ class UserCode:
         """Those of the class or function that makes a model or a rule. An instance has none."""
         found = self._find(option, reference)
         with blamed_on(f"--{option}", reference):
-            named = {} if isinstance(found, nn.Module | Rule) else parameters_of(found)
+            if isinstance(found, type) and issubclass(found, nnx.Module):
+                found = partial(found.__init__, cast(Any, None))  # Its metaclass hides those.
+            named = {} if isinstance(found, nn.Module | nnx.Module | Rule) else parameters_of(found)
         return settable_fields(named) if option == "model" else named
 
     def offered_parameters(self, reference: str) -> dict[str, str]:
@@ -78,11 +106,23 @@ class UserCode:
         named = self.parameters("model", reference)
         return {ours: name for ours, all in _SPELLINGS.items() for name in all if name in named}
 
-    def model(self, reference: str, arguments: Arguments, offered: dict[str, Any]) -> nn.Module:
-        names = self.offered_parameters(reference)
+    def model(
+        self, reference: str, arguments: Arguments, offered: dict[str, Any], shape: tuple[int, ...]
+    ) -> nn.Module:
+        """`shape` is that of one sample."""
+        names, parameters = self.offered_parameters(reference), self.parameters("model", reference)
         offered = {names[name]: value for name, value in offered.items() if name in names}
-        check_model_arguments(arguments, self.parameters("model", reference), offered, reference)
-        return self._make("model", reference, offered | arguments, nn.Module, "flax.linen.Module")
+        check_model_arguments(arguments, parameters, offered, reference)
+        needed = {name for name, each in parameters.items() if each.default is each.empty}
+        given = {n: size(shape) for n, size in _SIZES.items() if n in needed} | offered | arguments
+        given = dict.fromkeys(mode_values(needed, train=False), False) | given  # Each call sets it.
+        found = self._find("model", reference)
+        if "rngs" not in parameters:
+            kinds = nn.Module | nnx.Module
+            return as_linen(self._make("model", reference, given, kinds, "Flax module"))
+        if norm := given.get("norm"):  # NNX makes a layer as `norm(features, rngs=rngs)`.
+            given["norm"] = lambda *features, **rngs: nnx.bridge.ToNNX(norm())
+        return FromNNX(lambda rngs: found(**given, rngs=rngs))
 
     def rule(self, reference: str, arguments: Arguments) -> Rule:
         parameters = self.parameters("algorithm", reference)
@@ -105,7 +145,7 @@ class UserCode:
         return isinstance(found, optax.GradientTransformation)
 
     def _make(
-        self, option: str, reference: str, arguments: dict[str, Any], kind: type, wanted: str
+        self, option: str, reference: str, arguments: dict[str, Any], kind: Any, wanted: str
     ) -> Any:
         found = self._find(option, reference)
         with blamed_on(f"--{option}", reference):
@@ -155,8 +195,7 @@ def blamed_on(flag: str, reference: str) -> Generator[None]:
         raise InputError(f"{flag} {reference}: {error}") from error.__cause__
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        own = [f for f in frames[2:] if not any(part in f.filename for part in _LIBRARIES)]
-        own = [f for f in own if not f.filename.startswith((sys.base_prefix + "/lib", "<string>"))]
+        own = [frame for frame in frames[2:] if not is_library_file(frame.filename)]
         place = f" (line {own[-1].lineno} of {own[-1].filename})" if own else ""
         cause = str(error).partition("\n")[0]
         raise InputError(f"{flag} {reference}: {type(error).__name__}: {cause}{place}") from error

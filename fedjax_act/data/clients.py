@@ -143,7 +143,8 @@ class Clients:
 
     def _checked(self, ids: ArrayLike | Sequence[int]) -> jax.Array:
         chosen, count = np.asarray(ids), len(self.sizes)
-        known = chosen.ndim == 1 and chosen.size and np.isin(chosen, np.arange(count)).all()
+        known = chosen.dtype != bool and chosen.ndim == 1 and chosen.size
+        known = known and np.isin(chosen, np.arange(count)).all()
         if not known or len(np.unique(chosen)) < len(chosen):
             raise InputError(f"ids must be distinct clients from 0 to {count - 1}, not {ids}.")
         return jnp.asarray(chosen, jnp.int32)
@@ -199,7 +200,17 @@ def holdings_of(clients: Clients) -> list[np.ndarray]:
 
 def class_counts(clients: Clients, labels: np.ndarray, classes: int) -> np.ndarray:
     """Counts each client's samples of each class, as [clients, classes]."""
-    return np.stack([np.bincount(labels[rows], minlength=classes) for rows in holdings_of(clients)])
+    counts, held = np.zeros((len(clients.sizes), classes), int), held_classes(clients, labels)
+    counts[held[:, 0], held[:, 1]] = held[:, 2]
+    return counts
+
+
+def held_classes(clients: Clients, labels: np.ndarray) -> np.ndarray:
+    """The counts that are not 0, as rising rows of (client, class, count)."""
+    holdings, classes = holdings_of(clients), int(labels.max()) + 1
+    owners = np.repeat(np.arange(len(holdings)), list(map(len, holdings)))
+    pairs, counts = np.unique_counts(owners * classes + labels[np.concatenate(holdings)])
+    return np.stack([*np.divmod(pairs, classes), counts], axis=1)
 
 
 def _is_traced(ids: object) -> bool:

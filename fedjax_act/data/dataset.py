@@ -1,28 +1,32 @@
-"""The one form in which every source delivers its images."""
+"""The one form in which every source delivers its samples."""
 
 import hashlib
 import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 _ALIGNMENT = 64  # bytes
+_MOST_SHOWN = 100  # classes
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dataset:
-    """A labelled set of images with a training and a test split, as `load_dataset` returns it.
+    """Labelled samples with a training and a test split, as `load_dataset` returns them.
 
     Attributes:
-        train: The training split, a dict of NumPy arrays. "x" is the images, uint8 of shape
-            [images, height, width, channels], and "y" their labels, int32 of shape [images] and
-            counted from 0. If the source names the split's clients, "client", int32 of shape
-            [images], gives each image's place in `client_names`.
+        train: The training split, a dict of NumPy arrays. "x" is images, uint8 of shape
+            [samples, height, width, channels], or features, float32 of shape [samples, features].
+            "y" is their labels, int32 of shape [samples] and counted from 0. If the source names
+            the split's clients, "client", int32 of shape [samples], gives each sample's place in
+            `client_names`.
         test: The test split, in the same form.
         class_names: The name of each class, by label.
         client_names: The name of each client. It is empty if the source names none.
         held_out: Whether `test` was cut from the source because that had no test split. It is
             False for "digits", whose cut is built in.
+        validation: A split for choosing settings, in the same form, or None.
     """
 
     train: dict[str, np.ndarray]
@@ -30,15 +34,53 @@ class Dataset:
     class_names: tuple[str, ...]
     client_names: tuple[str, ...] = ()
     held_out: bool = False
+    validation: dict[str, np.ndarray] | None = None
+
+    @property
+    def splits(self) -> dict[str, dict[str, np.ndarray]]:
+        """The splits that it has, under "train", "test" and "validation"."""
+        more = {} if self.validation is None else {"validation": self.validation}
+        return {"train": self.train, "test": self.test, **more}
+
+    @property
+    def has_features(self) -> bool:
+        """Whether its samples are rows of features, and not images."""
+        return self.train["x"].ndim == 2
+
+    def describe(self) -> str:
+        """Returns what a run prints of its data: the splits, their ranges, and the classes."""
+        shape = self.train["x"].shape[1:]
+        kind = f"rows of {shape[0]:,} features" if self.has_features else "images"
+        kind += "" if self.has_features else f" of {'x'.join(map(str, shape))}"
+        values = "values" if self.has_features else "pixels"
+        splits = [
+            f"{role} {len(part['y']):,}, {values} {part['x'].min():g} to {part['x'].max():g}"
+            for role, part in self.splits.items()
+        ]
+        classes = len(self.class_names)
+        counts = np.stack([np.bincount(p["y"], minlength=classes) for p in self.splits.values()], 1)
+        named = [
+            f"{name} {'/'.join(map(str, own))}"
+            for name, own in zip(self.class_names[:_MOST_SHOWN], counts, strict=False)
+        ]
+        if len(rest := counts[_MOST_SHOWN:, 0]):
+            named.append(f"and {len(rest):,} more, with {rest.min()} to {rest.max()} to train on")
+        clients = f"; {len(self.client_names):,} clients" * bool(self.client_names)
+        return (
+            f"Data: {kind}; {'; '.join(splits)}{clients}.\n"
+            f"{classes:,} classes ({'/'.join(self.splits)}): {', '.join(named)}."
+        )
 
     def channel_statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        """Computes each channel's mean and standard deviation over the training images.
+        """Computes each channel's mean and standard deviation over the training split.
 
         Returns:
             The means and the deviations for pixels in [0, 1], as `Standardized` takes them: two
-            tuples of one float a channel. A constant channel gets deviation 1, so that dividing by
-            it is safe.
+            tuples of one float a channel. Features each count as a channel, and keep their unit.
+            A constant channel gets deviation 1, so that dividing by it is safe.
         """
+        if self.has_features:
+            return _feature_statistics(self.train["x"])
         pixels = self.train["x"].reshape(-1, self.train["x"].shape[-1])
         # Histograms, block by block, are exact and need no float copy of the images.
         counts = np.zeros((pixels.shape[1], 256))
@@ -51,17 +93,30 @@ class Dataset:
         return tuple(mean.tolist()), tuple(np.where(deviation > 0, deviation, 1).tolist())
 
 
-def empty_images(shape: tuple[int, ...]) -> np.ndarray:
-    """Allocates uint8 images, aligned so that JAX on a CPU uses this memory and makes no copy."""
-    memory = np.empty(math.prod(shape) + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][: math.prod(shape)].reshape(shape)
+def _feature_statistics(rows: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    mean, blocks = rows.mean(0, np.float64), np.array_split(rows, 1 + rows.size // 2**22)
+    deviation = np.sqrt(sum(((block - mean) ** 2).sum(0) for block in blocks) / len(rows))
+    varies = np.ptp(rows, axis=0) > 0
+    return tuple(mean.tolist()), tuple(np.where(varies, deviation, 1).tolist())
+
+
+def empty_images(shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.ndarray:
+    """Allocates samples, aligned so that JAX on a CPU uses this memory and makes no copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
+def take_samples(samples: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    taken = empty_images((len(rows), *samples.shape[1:]), samples.dtype)
+    return np.take(samples, rows, axis=0, out=taken, mode="clip")  # This mode needs no buffer.
 
 
 def split(
     images: np.ndarray, labels: np.ndarray, owners: np.ndarray | None = None
 ) -> dict[str, np.ndarray]:
     if images.ctypes.data % _ALIGNMENT or not images.flags.c_contiguous:
-        source, images = images, empty_images(images.shape)
+        source, images = images, empty_images(images.shape, images.dtype)
         images[...] = source
     clients = {} if owners is None else {"client": owners.astype(np.int32)}
     return {"x": images, "y": labels.astype(np.int32), **clients}
@@ -70,7 +125,7 @@ def split(
 def checksum(dataset: Dataset) -> str:
     """Returns a digest of the pixels, labels and clients, whichever file they came from."""
     digest = hashlib.sha256()
-    for part in (dataset.train, dataset.test):
+    for part in dataset.splits.values():
         digest.update(repr(part["x"].shape).encode())
         digest.update(np.ascontiguousarray(part["x"]).data)
         digest.update(part["y"].astype("<i4").data)

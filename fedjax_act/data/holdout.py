@@ -1,20 +1,23 @@
-"""Choosing the samples that stand in for a test set."""
+"""Choosing the samples that stand in for a test or a validation split."""
+
+from dataclasses import replace
 
 import numpy as np
 
+from fedjax_act.data.dataset import Dataset, split, take_samples
 from fedjax_act.errors import InputError
 
 _SHARE = 0.2
 
 
 def held_out_rows(
-    labels: np.ndarray, owners: np.ndarray | None, most: int | None = None
+    labels: np.ndarray, owners: np.ndarray | None, most: int | None = None, share: float = _SHARE
 ) -> np.ndarray:
-    """A mask of a fifth of each class, or less to stay near `most`, spread evenly over owners.
+    """A mask of a `share` of each class, or less to stay near `most`, spread evenly over owners.
 
     It follows no run's seed, so all runs on a data set are tested on the same images.
     """
-    share = min(_SHARE, (most or len(labels)) / len(labels))
+    share = min(share, (most or len(labels)) / len(labels))
     shuffled = np.random.RandomState(0).permutation(len(labels))
     order = np.lexsort((shuffled, labels if owners is None else owners, labels))
     held = np.zeros(len(labels), bool)
@@ -22,5 +25,20 @@ def held_out_rows(
         if count := min(max(1, int(share * len(rows) + 1e-9)), len(rows) - 1):
             held[rows[(2 * np.arange(count) + 1) * len(rows) // (2 * count)]] = True
     if not held.any():
-        raise InputError("No class has two images, so none can be held out for testing.")
+        raise InputError("No class has two samples, so none can be held out.")
     return held
+
+
+def with_validation(dataset: Dataset, share: float) -> Dataset:
+    """With its own validation split, or `share` of the training split as one. At 0, with none."""
+    if not share:
+        return dataset if dataset.validation is None else replace(dataset, validation=None)
+    if dataset.validation is not None:
+        return dataset
+    x, y, owners = dataset.train["x"], dataset.train["y"], dataset.train.get("client")
+    held = held_out_rows(y, owners, share=share)
+    train, validation = (
+        split(take_samples(x, rows), y[rows], None if owners is None else owners[rows])
+        for rows in map(np.flatnonzero, (~held, held))
+    )
+    return replace(dataset, train=train, validation=validation)

@@ -13,7 +13,7 @@ from fedjax_act.data.tables import packed
 from fedjax_act.errors import check_whole
 from fedjax_act.federated.loss import Variables
 from fedjax_act.keys import Purpose, derive
-from fedjax_act.nn.adapter import apply, around_layers
+from fedjax_act.nn.adapter import Model, apply, around_layers
 from fedjax_act.nn.moments import channel_means, over_channels, over_real_samples, widened
 from fedjax_act.nn.population import PopulationNorm
 from fedjax_act.trees import PyTree, take_rows
@@ -22,7 +22,7 @@ _AXIS = "calibrating_clients"
 
 
 def calibrate(
-    model: nn.Module,
+    model: Model,
     variables: Variables,
     key: jax.Array,
     data: PyTree,

@@ -1,60 +1,80 @@
-"""The adapter from a Linen classifier to the core: its loss and its evaluation.
+"""The adapter from a Flax classifier to the core: its loss and its evaluation.
 
 Batches are dicts of images "x" and labels "y". The model gets uint8 images scaled to [0, 1], and
 `train` and `mask` where its `__call__` names them. Its convolutions take the tuned path.
 """
 
+import operator
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
 
 from fedjax_act.data.batching import mean_over_batches
-from fedjax_act.errors import check_whole
+from fedjax_act.errors import InputError, check_whole
 from fedjax_act.federated.loss import Loss, LossOutput, Variables
-from fedjax_act.nn.adapter import apply
+from fedjax_act.nn.adapter import Model, apply
 from fedjax_act.nn.moments import widened
 from fedjax_act.trees import PyTree, count_rows
 
 _TOP = {"accuracy": 1, "top2_accuracy": 2, "top3_accuracy": 3}
 
 
-def classifier(model: nn.Module) -> Loss:
-    """Makes a loss for `fedavg` or `federate` from a Linen classifier: its cross-entropy.
+def classifier(model: Model) -> Loss:
+    """Makes a loss for `fedavg` or `federate` from a Linen or NNX classifier: its cross-entropy.
 
     Args:
-        model: Returns logits, [images, classes]. It gets uint8 images scaled to [0, 1], keys
-            for "dropout" and "noise", and `train` and `mask` where its `__call__` names them.
+        model: Returns logits, [images, classes]. It gets uint8 images scaled to [0, 1], a key
+            for each random stream, the training mode as an argument or a field with a usual
+            name, such as `train` or `deterministic`, and `mask` if its `__call__` names that.
 
     Returns:
         `loss(variables, key, batch, mask)` for batches of images "x" and labels "y". It gives a
-        `LossOutput`, with the model's new statistics and its PN residuals.
+        `LossOutput`, with the model's new statistics and its PN residuals. It warns if the model
+        has batch statistics and moves none.
     """
 
     def loss(variables: Variables, key: jax.Array, batch: PyTree, mask: jax.Array) -> LossOutput:
-        logits, written = apply(
-            model,
-            variables,
-            batch["x"],
-            train=True,
-            mask=mask,
-            rngs={"dropout": key, "noise": jax.random.fold_in(key, 0)},
-            mutable=["residuals", *(variables.keys() - {"params", "multipliers"})],
+        output = training_output(model, variables, key, batch, mask)
+        before, after = (
+            jax.tree.leaves(each.get("batch_stats")) for each in (variables, output.statistics)
         )
-        statistics = dict(written)
-        residuals = statistics.pop("residuals", None)
-        mean = mean_cross_entropy(logits, batch["y"], mask)
-        return LossOutput(loss=mean, statistics=statistics, residuals=residuals, logits=logits)
+        if before and all(map(operator.is_, before, after)):
+            warnings.warn(
+                "The model's batch statistics do not move in training. Unless they are meant to "
+                "be frozen, give its __call__ an argument `train`.",
+                stacklevel=1,
+            )
+        return output
 
     return loss
 
 
+def training_output(
+    model: Model, variables: Variables, key: jax.Array, batch: PyTree, mask: jax.Array
+) -> LossOutput:
+    # Flax derives any other stream from "params".
+    rngs = {"dropout": key} | {
+        name: jax.random.fold_in(key, number) for number, name in enumerate(("noise", "params"))
+    }
+    mutable = ["residuals", *(variables.keys() - {"params", "multipliers"})]
+    logits, written = apply(
+        model, variables, batch["x"], train=True, mask=mask, rngs=rngs, mutable=mutable
+    )
+    statistics = dict(written)
+    residuals = statistics.pop("residuals", None)
+    if not isinstance(logits, jax.Array):
+        raise InputError(f"model must return one array of logits, not a {type(logits).__name__}.")
+    mean = mean_cross_entropy(logits, batch["y"], mask)
+    return LossOutput(loss=mean, statistics=statistics, residuals=residuals, logits=logits)
+
+
 def evaluate(
-    model: nn.Module, variables: Variables, data: PyTree, *, batch_size: int = 100
+    model: Model, variables: Variables, data: PyTree, *, batch_size: int = 100
 ) -> dict[str, jax.Array]:
     """Scores a classifier on all of `data`, in evaluation mode.
 
@@ -71,7 +91,7 @@ def evaluate(
 
 
 def evaluate_by_class(
-    model: nn.Module, variables: Variables, data: PyTree, *, batch_size: int
+    model: Model, variables: Variables, data: PyTree, *, batch_size: int
 ) -> tuple[dict[str, jax.Array], jax.Array]:
     """`evaluate`'s scores, and in the same pass each class's accuracy: NaN if it has no image."""
 
@@ -86,14 +106,12 @@ def evaluate_by_class(
 
 
 def batch_scores(
-    model: nn.Module, variables: Variables, batch: PyTree, mask: jax.Array
+    model: Model, variables: Variables, batch: PyTree, mask: jax.Array
 ) -> dict[str, jax.Array]:
     return _scores(apply(model, variables, batch["x"], mask=mask), batch["y"], mask)
 
 
-def residuals(
-    model: nn.Module, variables: Variables, data: PyTree, *, batch_size: int = 100
-) -> PyTree:
+def residuals(model: Model, variables: Variables, data: PyTree, *, batch_size: int = 100) -> PyTree:
     """Measures how far each channel of each PN layer is from its constraints, over all of `data`.
 
     The arguments are `evaluate`'s.

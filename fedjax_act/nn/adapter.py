@@ -1,24 +1,30 @@
-"""Calling anyone's Linen model, so that it is fast on a CPU and padding enters no statistic."""
+"""Calling anyone's model in the right mode, fast on a CPU, and with padding in no statistic."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from fedjax_act.nn.conv.dispatch import Conv, tuned_conv, tuned_dense
 from fedjax_act.nn.conv.native import fusion
 from fedjax_act.nn.conv.native.build import kernel_choice
-from fedjax_act.nn.inputs import accepted_by, as_float
+from fedjax_act.nn.inputs import Standardized, as_float
+from fedjax_act.nn.modes import accepted_by, mode_fields
+from fedjax_act.nn.moments import mask_by_value
+from fedjax_act.nn.nnx import as_linen, call_nnx
 from fedjax_act.nn.norms import BatchNorm
 from fedjax_act.nn.population import PopulationNorm
 
+Model: TypeAlias = nn.Module | nnx.Module
+
 
 def apply(
-    model: nn.Module,
+    model: Model,
     variables: Any,
     images: jax.Array,
     *,
@@ -26,15 +32,35 @@ def apply(
     mask: jax.Array | None = None,
     **options: Any,
 ) -> Any:
-    """`options` are those of `model.apply`."""
+    """`options` are those of Linen's `model.apply`."""
+    model = _in_mode(as_linen(model), train)
     with _adapted(train, mask), fusion.fusing():
         arguments = accepted_by(model, train=train, mask=mask)
         return model.apply(variables, as_float(images), **options, **arguments)
 
 
-def initialize(model: nn.Module, key: jax.Array, images: Any) -> dict[str, Any]:
+def initialize(model: Model, key: jax.Array, images: Any) -> dict[str, Any]:
+    """Returns a Linen or NNX model's first variables, as an algorithm's `init` takes them.
+
+    Args:
+        model: As for `classifier`. An NNX module gives the weights that it holds.
+        key: Decides a Linen model's weights.
+        images: A batch, of which only the shape matters.
+
+    Returns:
+        A dict of collections, such as "params" and "batch_stats", nested by the layers' names.
+    """
+    model = _in_mode(as_linen(model), False)
     with _adapted(False, None), kernel_choice("jax"):  # Shapes are not worth a build.
-        return dict(model.init(key, as_float(images), **accepted_by(model, train=False, mask=None)))
+        arguments = accepted_by(model, train=False, mask=None)
+        return nn.meta.unbox(dict(model.init(key, as_float(images), **arguments)))
+
+
+def _in_mode(model: nn.Module, train: bool) -> nn.Module:
+    if isinstance(model, Standardized):
+        return model.clone(model=_in_mode(model.model, train))
+    fields: dict[str, Any] = mode_fields(model, train)
+    return model.clone(**fields) if fields else model
 
 
 def around_layers(hook: Callable[..., Any]) -> AbstractContextManager[None]:
@@ -69,14 +95,36 @@ def _adapt(
     elif type(layer) is nn.Dense:
         if layer.dot_general is None and layer.dot_general_cls is None:
             object.__setattr__(layer, "dot_general", tuned_dense)
-    elif type(layer) in (nn.BatchNorm, BatchNorm, PopulationNorm):
-        x = args[0] if args else kwargs["x"]
-        if not isinstance(layer, nn.BatchNorm):
+    elif isinstance(layer, nnx.bridge.ToLinen) and not kwargs.get("nnx_method"):
+        return call_nnx(layer, partial(_make_bridged, layer), train, mask, args, kwargs)
+    elif isinstance(layer, nn.Dropout):
+        kwargs = _unless_told(layer, "deterministic", not train, args, kwargs)
+    elif isinstance(layer, nn.BatchNorm | BatchNorm | PopulationNorm):
+        by_value = mask_by_value(mask, args[0] if args else kwargs["x"])
+        if isinstance(layer, nn.BatchNorm):
+            kwargs = _unless_told(layer, "use_running_average", not train, args, kwargs)
+        own = by_value if isinstance(layer, nn.BatchNorm) or by_value is None else mask
+        takes = accepted_by(layer, train=train, mask=own)
+        if "mask" in takes and kwargs.get("mask") is None:
+            kwargs = kwargs | {"mask": own}
+        if "train" in takes and len(args) < 2:
             kwargs = {"train": train} | kwargs
-        if mask is not None and kwargs.get("mask") is None and x.shape[:1] == mask.shape:
-            by_value = mask.reshape(-1, *[1] * (x.ndim - 1))
-            kwargs = kwargs | {"mask": by_value if isinstance(layer, nn.BatchNorm) else mask}
     return call(*args, **kwargs)
+
+
+def _unless_told(
+    layer: nn.Module, name: str, value: bool, args: Any, kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """A layer whose mode is left open, as in `nn.Sequential`, gets the run's."""
+    told = len(args) > 1 or kwargs.get(name) is not None or getattr(layer, name) is not None
+    takes = name in accepted_by(layer, train=False, mask=None)
+    return kwargs | {name: value} if takes and not told else kwargs
+
+
+def _make_bridged(layer: nnx.bridge.ToLinen, rngs: nnx.Rngs) -> nnx.Module:
+    return layer.nnx_class(
+        *layer.args, **layer.kwargs, **({} if layer.skip_rng else {"rngs": rngs})
+    )
 
 
 def _noting_bias(layer: nn.Conv, call: Callable[[], jax.Array]) -> jax.Array:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_act.nn.adapter import around_layers, initialize
+from fedjax_act.nn.nnx import Trace
 from fedjax_act.trees import PyTree
 
 
@@ -27,9 +28,10 @@ def count_cost(model: nn.Module, image_shape: tuple[int, ...]) -> tuple[Cost, Py
     def count(layer: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         output = call(*args, **kwargs)
         if isinstance(layer, nn.Conv | nn.Dense):
-            layers.append(
-                (output.size, math.prod(layer.get_variable("params", "kernel").shape[:-1]))
-            )
+            kernel = nn.meta.unbox(layer.get_variable("params", "kernel"))
+            layers.append((output.size, math.prod(kernel.shape[:-1])))
+        elif isinstance(layer, Trace) and layer.fan_in:
+            layers.append((output.size, layer.fan_in))
         return output
 
     with around_layers(count):

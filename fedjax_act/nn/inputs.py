@@ -1,27 +1,16 @@
-"""What goes into a model: pixels as floats, and the arguments that it takes."""
-
-import inspect
-from typing import Any
+"""What goes into a model: pixels as floats, standardised."""
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from fedjax_act.nn.modes import accepted_by
+from fedjax_act.nn.nnx import as_linen
+
 
 def as_float(images: jax.Array) -> jax.Array:
     """Scales uint8 pixels to float32 in [0, 1]. Any other dtype passes unchanged."""
     return jnp.asarray(images, jnp.float32) / 255 if images.dtype == jnp.uint8 else images
-
-
-def accepted_by(model: nn.Module, *, train: bool, mask: jax.Array | None) -> dict[str, Any]:
-    """Returns `train` and `mask` as keywords, under the names that the model's `__call__` takes."""
-    arguments = {
-        **dict.fromkeys(("train", "training", "is_training"), train),
-        **dict.fromkeys(("deterministic", "use_running_average"), not train),
-        "mask": mask,
-    }
-    parameters = inspect.signature(model.__call__).parameters
-    return {name: value for name, value in arguments.items() if name in parameters}
 
 
 class Standardized(nn.Module):
@@ -32,7 +21,7 @@ class Standardized(nn.Module):
     `fa.Standardized(model, *dataset.channel_statistics())`.
 
     Attributes:
-        model: The Linen model that gets the standardised images.
+        model: The Linen or NNX model that gets the standardised images.
         mean: Each channel's mean, for pixels in [0, 1].
         deviation: Each channel's standard deviation, for pixels in [0, 1].
     """
@@ -40,6 +29,10 @@ class Standardized(nn.Module):
     model: nn.Module
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "model", as_linen(self.model))
+        super().__post_init__()
 
     def setup(self) -> None:
         """Shares the wrapper's scope with `model`, so that its variables keep their paths."""

@@ -28,6 +28,12 @@ def over_real_samples(means: jax.Array, mask: jax.Array | None) -> jax.Array:
     return means.sum(axis=0, where=mask[:, None]) / jnp.maximum(mask.sum(), 1)
 
 
+def mask_by_value(mask: jax.Array | None, x: jax.Array) -> jax.Array | None:
+    """[samples] in the form that Flax's BatchNorm takes, or None if `x` has other rows."""
+    fits = mask is not None and x.shape[:1] == mask.shape
+    return mask.reshape(-1, *[1] * (x.ndim - 1)) if fits else None  # type: ignore
+
+
 def over_channels(values: jax.Array, x: jax.Array) -> jax.Array:
     """[channels] or [samples, channels], shaped to broadcast against `x`."""
     return values.reshape(-1, *[1] * (x.ndim - 2), x.shape[-1])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from fedjax_act.errors import check_choice
+from fedjax_act.errors import check_choice, check_number
 from fedjax_act.nn.moments import channel_moments, over_real_samples, rescale
 from fedjax_act.trees import PyTree
 
@@ -57,6 +57,7 @@ class PopulationNorm(nn.Module, kw_only=True):
     def __post_init__(self) -> None:
         for name, choices in (("form", FORMS), ("noise", NOISES), ("noise_mode", NOISE_MODES)):
             object.__setattr__(self, name, check_choice(name, getattr(self, name), choices))
+        check_number("noise_variance", self.noise_variance, "at least 0", lambda value: value >= 0)
         super().__post_init__()
 
     @nn.compact

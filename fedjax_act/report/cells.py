@@ -3,16 +3,18 @@
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from fedjax_act.config.effects import options_without_effect
 from fedjax_act.config.options import Config
+from fedjax_act.config.user_code import CODE_OPTIONS, is_reference
 from fedjax_act.report.axes import ABSENT, LAYERS, Setting, differing, find_axes, rank, settings_of
 from fedjax_act.report.intervals import Interval, interval
 from fedjax_act.report.records import Record
+from fedjax_act.storage.versions import describe_versions
 
 ACCURACIES = ("final", "best")
 
@@ -56,6 +58,11 @@ class Cell:
         values = [100 * run.curves[metric][-1] for run in self.finished.values()]
         return interval([float(value) for value in values if not math.isnan(value)])
 
+    @property
+    def at_chance(self) -> int:
+        """The finished runs that did no better than guessing. They are in the means."""
+        return sum(run.at_chance for run in self.runs.values())
+
     def others(self) -> Counter[str]:
         """The runs that are in no mean, by status."""
         return Counter(run.status for run in self.runs.values() if run.status != "finished")
@@ -68,6 +75,7 @@ class Study:
     followers: list[str]  # options that vary, but only along with the axes
     repeats: list[Record]  # of a setting and seed that another run has, so no new evidence
     damaged: list[str]
+    doubts: list[str]  # reasons for which its runs may not be comparable
 
     def along(self, *axes: str) -> list[list[Cell]]:
         return group(self.cells, self.without(*axes))
@@ -86,9 +94,15 @@ def group(cells: Iterable[Cell], names: Sequence[str]) -> list[list[Cell]]:
 
 def gather(records: list[Record], damaged: list[str]) -> Study:
     data_names, by_setting, repeats = _data_names(records), {}, []
+    versions = defaultdict(set)
+    for option, name, code in (each for run in records for each in _code_of(run)):
+        versions[option, name].add(code)
     records = sorted(records, key=lambda run: (run.status != "finished", -run.rounds))
     for run, setting in zip(records, settings_of([run.config for run in records]), strict=True):
         setting["dataset"] = data_names[_data_of(run)]
+        for option, name, code in _code_of(run):
+            if len(versions[option, name]) > 1:
+                setting[option] = f"{name} ({code})"
         cell = by_setting.setdefault(tuple(setting.values()), Cell(setting, {}))
         if cell.runs.setdefault(run.config.seed, run) is not run:
             repeats.append(run)
@@ -97,7 +111,24 @@ def gather(records: list[Record], damaged: list[str]) -> Study:
     axes = sorted(find_axes(settings), key=lambda name: name in LAYERS)
     cells = sorted(by_setting.values(), key=lambda cell: [rank(a, cell.setting[a]) for a in axes])
     followers = [name for name in differing(settings) if name not in axes]
-    return Study(cells=cells, axes=axes, followers=followers, repeats=repeats, damaged=damaged)
+    doubts = [
+        f"The runs of {name} come from {len(codes)} versions of its code, which are kept apart."
+        for (_, name), codes in versions.items()
+        if len(codes) > 1
+    ]
+    if news := describe_versions([run.versions for run in records]):
+        doubts.append(f"The runs were trained under different versions: {news}.")
+    return Study(
+        cells=cells, axes=axes, followers=followers, repeats=repeats, damaged=damaged, doubts=doubts
+    )
+
+
+def _code_of(run: Record) -> Iterator[tuple[str, str, str]]:
+    """Each option that names the user's code, that name, and a short form of its checksums."""
+    for option in CODE_OPTIONS:
+        if is_reference(name := getattr(run.config, option)):
+            short = "+".join(checksum[:6] for checksum in run.checksums.get(option, ()))
+            yield option, name, f"code {short or 'unknown'}"
 
 
 def _data_of(run: Record) -> str:

@@ -181,7 +181,7 @@ def _spells(text: str, name: str, value: Any) -> bool:
     if text.casefold() == word(value).casefold():
         return True
     if isinstance(value, str) and is_reference(value):  # A user's class may go by its name alone.
-        return text == value.rpartition(":")[2]
+        return text in (value.rpartition(":")[2], value.partition(" (")[0])
     with suppress(InputError):
         typed = read_value(text)
         return (

@@ -11,7 +11,7 @@ from fedjax_act.plotting import COLOURS, Draw
 from fedjax_act.report import panels
 from fedjax_act.report.axes import LAYERS, describe
 from fedjax_act.report.cells import Cell, Study, group
-from fedjax_act.report.records import read_class_counts
+from fedjax_act.storage.partition_file import read_class_counts
 
 _SPLIT_OPTIONS = ("dataset", "partition", "clients", "alpha", "classes_per_client")
 _NETWORK_OPTIONS = ("dataset", "model", "width", "norm")
@@ -149,7 +149,7 @@ def _shares(study: Study) -> Iterator[Picture]:
     for cells in group((c for c in study.cells if c.setting["clients"] > 1), _SPLIT_OPTIONS):
         runs = [run for cell in cells for run in cell.runs.values()]
         for run in sorted(runs, key=lambda run: (not run.class_names, run.config.seed)):
-            if (counts := read_class_counts(run)) is not None:
+            if (counts := read_class_counts(run.folder)) is not None:
                 caption = describe(cells[0].setting, ("dataset", "clients"))
                 draw = partial(panels.draw_shares, counts, run.class_names)
                 yield Picture(

@@ -1,6 +1,5 @@
 """Finding run folders, and reading what a report needs of each."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 from fedjax_act.config.options import Config
 from fedjax_act.config.settle import resolve
 from fedjax_act.errors import InputError
-from fedjax_act.storage import run_folder
+from fedjax_act.storage import resume, run_folder
 from fedjax_act.storage.saved_config import read_config
 
 CLIENT_METRICS = tuple(f"client_accuracy_{name}" for name in ("mean", "deviation", "worst_tenth"))
@@ -26,6 +25,9 @@ class Record:
     name: str  # its path from the folder that was searched
     config: Config
     data_checksum: str | None
+    checksums: dict[str, list[str]]
+    versions: dict[str, str]
+    at_chance: bool
     status: str  # the summary's, or "unfinished"
     reason: str
     class_names: tuple[str, ...]
@@ -63,18 +65,9 @@ def read_records(roots: Sequence[Path]) -> tuple[list[Record], list[str]]:
     return records, damaged
 
 
-def read_class_counts(record: Record) -> np.ndarray | None:
-    """[clients, classes], or None if the file is missing or damaged."""
-    try:
-        content = json.loads((record.folder / run_folder.PARTITION).read_bytes())
-        counts = np.array(content["class_counts"], float)
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-    return counts if counts.ndim == 2 and counts.size and np.isfinite(counts).all() else None
-
-
 def _read(folder: Path, name: str) -> Record:
     saved = read_config(folder / run_folder.CONFIG)
+    resume.check_unedited(folder, saved.config)
     summary, lines = run_folder.read_summary(folder), run_folder.read_metrics(folder)
     curves = {metric: _curve(folder, lines, metric) for metric in METRICS}
     if [line.get("round") for line in lines] != list(range(1, len(lines) + 1)):
@@ -91,6 +84,9 @@ def _read(folder: Path, name: str) -> Record:
         name=name,
         config=resolve(saved.config),
         data_checksum=saved.data_checksum and str(saved.data_checksum),
+        checksums=saved.checksums,
+        versions=saved.versions,
+        at_chance=run_folder.ended_at_chance(summary),
         status=str(status),
         reason=str(summary.get("reason") or ""),
         class_names=tuple(map(str, names)),

@@ -38,7 +38,7 @@ def text_tables(study: Study, differences: list[Difference], target: float | Non
     if target is not None:
         tables += _rounds_to(study, target), *_rounds_saved(study, differences, target)
     tables += _across_clients(study), _published(study)
-    tables += _not_counted(study), _followers(study), _subject(study)
+    tables += _not_counted(study), _doubts(study), _followers(study), _subject(study)
     return [table for table in tables if table.rows]
 
 
@@ -50,6 +50,7 @@ def number_tables(
     numbers = [f"{which}_{statistic}" for which in ACCURACIES for statistic in statistics]
     targets = [] if target is None else [target]
     to_target = [f"rounds_to_target_{name}" for _ in targets for name in (*statistics, "seeds")]
+    guessing = any(cell.at_chance for cell in study.cells)
     several = any(each.baselines_own(axes) for each in differences)
 
     def plain(value: Any) -> Any:
@@ -62,7 +63,15 @@ def number_tables(
         diverged, others = cell.others()["diverged"], cell.others().total()
         means = [value for which in ACCURACIES for value in cell.accuracy(which)[:2]]
         rounds = [value for t in targets for value in interval([*cell.rounds_to(t).values()])]
-        return [*place(cell), *means, len(cell.finished), diverged, others - diverged, *rounds]
+        return [
+            *place(cell),
+            *means,
+            len(cell.finished),
+            diverged,
+            others - diverged,
+            *rounds,
+            *[cell.at_chance] * guessing,
+        ]
 
     def of_difference(each: Difference) -> list[Any]:
         means = [value for which in ACCURACIES for value in each.paired(which)[:2]]
@@ -75,21 +84,23 @@ def number_tables(
     runs = [
         [run.name, *place(cell), seed, run.status, run.rounds, *map(run.accuracy, ACCURACIES)]
         + [run.rounds_to(each) for each in targets]
+        + [int(run.at_chance)] * guessing
         for cell in study.cells
         for seed, run in sorted(cell.runs.items())
     ]
     pairs = ["pairs", "unpaired", "also_differs", *["baseline_settings"] * several]
     of_runs = ["seed", "status", "rounds_done", *ACCURACIES, *["rounds_to_target"] * len(targets)]
+    chance = ["at_chance"] * guessing
     contents = {
         "report.csv": (
-            [*axes, *numbers, "seeds", "diverged", "unfinished", *to_target],
+            [*axes, *numbers, "seeds", "diverged", "unfinished", *to_target, *chance],
             list(map(of_cell, study.cells)),
         ),
         "report-differences.csv": (
             [*axes, "compared", "baseline", *numbers, *pairs, *to_target],
             list(map(of_difference, differences)),
         ),
-        "report-runs.csv": (["folder", *axes, *of_runs], runs),
+        "report-runs.csv": (["folder", *axes, *of_runs, *chance], runs),
     }
     return {name: Table(name, "", *content) for name, content in contents.items()}
 
@@ -126,7 +137,7 @@ def _accuracy(study: Study) -> list[Table]:
 def _entry(cell: Cell, which: str) -> str:
     others = [f"{count} {status}" for status, count in cell.others().items()]
     mean = [f"{cell.accuracy(which).text()} ({len(cell.finished)})"] if cell.finished else []
-    return ", ".join(mean + others)
+    return ", ".join(mean + [f"{cell.at_chance} at chance"] * bool(cell.at_chance) + others)
 
 
 def _differences(study: Study, differences: list[Difference]) -> list[Table]:
@@ -248,6 +259,13 @@ def _not_counted(study: Study) -> Table:
     rows += [["", "damaged", "", "", problem] for problem in study.damaged]
     header = ["Run", "Status", "Rounds", "Last accuracy", "Why"]
     return Table("Runs that are in no mean", "", header, rows, prose_columns=1)
+
+
+def _doubts(study: Study) -> Table:
+    guessing = [run for cell in study.cells for run in cell.runs.values() if run.at_chance]
+    rows = [[doubt] for doubt in study.doubts]
+    rows += [[f"{run.name} ended at chance, and is in its mean."] for run in guessing]
+    return Table("Read with care", "", ["Why"], rows, prose_columns=1)
 
 
 def _followers(study: Study) -> Table:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedjax_act.config import checks
-from fedjax_act.errors import InputError, check_whole
+from fedjax_act.errors import InputError, check_whole, naming_arguments
 from fedjax_act.report import formats
 from fedjax_act.report.cells import Study, gather
 from fedjax_act.report.comparisons import compare
@@ -27,6 +27,7 @@ class Report(NamedTuple):
     tables: list[Table]
 
 
+@naming_arguments()
 def write_report(
     *folders: str | os.PathLike[str],
     out: str | os.PathLike[str] | None = None,
@@ -92,6 +93,8 @@ def make_report(
         raise InputError(f"No run's config.json could be read under {', '.join(folders)}.")
     check_writable(place)
     study = gather(records, damaged)
+    for doubt in study.doubts:
+        warn(formats.printable(doubt))
     differences = compare(study, options, baselines, warn)
     tables, summary = text_tables(study, differences, target), _summary(study)
     title = ", ".join(root.resolve().name for root in roots)

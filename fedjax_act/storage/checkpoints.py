@@ -2,6 +2,7 @@
 
 Those of `--keep-rounds` go into `checkpoints/kept`, from which nothing is ever removed.
 Optimisers' and algorithms' states are stored as numbered leaves, so no class is in the format.
+From format 2 on, `contents.json` gives those their names.
 """
 
 import logging
@@ -21,7 +22,8 @@ import numpy as np
 
 from fedjax_act.errors import InputError
 from fedjax_act.federated.algorithm import State
-from fedjax_act.storage.run_folder import CHECKPOINTS
+from fedjax_act.storage.contents import CONTENTS, checksums, encode, leaf_names, read_contents
+from fedjax_act.storage.run_folder import CHECKPOINTS, FORMAT_VERSION
 
 _NUMBERED = {  # the stored name, and the field of `State`
     "server": "server_optimizer_state",
@@ -29,7 +31,7 @@ _NUMBERED = {  # the stored name, and the field of `State`
     "server_memory": "server_memory",
     "client_memory": "client_memory",
 }
-_KEPT, _UNFINISHED = "kept", "orbax-checkpoint-tmp"
+_KEPT, _UNFINISHED = "kept", "tmp"
 _MANIFEST, _PART = "manifest.ocdbt", "ocdbt.process_0"
 _PLAIN_NAME = re.compile(r"(?!.*\.__lock$)[\w .,=+~-]+")
 
@@ -49,43 +51,78 @@ def of_round(folder: Path, round: int) -> Path:
     return whole[round]
 
 
-def save(folder: Path, state: State) -> None:
+def save(folder: Path, state: State, options: dict[str, Any] | None = None) -> None:
     """Write a state from the host. Older checkpoints go only once this one has been read back."""
     path = folder / CHECKPOINTS / str(int(state.round))
-    _write(path, state)
+    _write(path, state, options)
     for other in path.parent.glob("[0-9]*"):
         if other != path and (other.name.isdecimal() or _UNFINISHED in other.name):
             shutil.rmtree(other, ignore_errors=True)
 
 
-def keep(folder: Path, state: State) -> None:
-    _write(folder / CHECKPOINTS / _KEPT / str(int(state.round)), state)
+def keep(folder: Path, state: State, options: dict[str, Any] | None = None) -> None:
+    _write(folder / CHECKPOINTS / _KEPT / str(int(state.round)), state, options)
 
 
 def read(path: Path) -> dict[str, Any]:
-    try:
-        stored = _load(path)
-        if int(stored["round"]) == int(path.name) and "params" in stored["variables"]:
-            return stored
-        problem = "it holds another round"
-    except Exception as error:
-        problem = _first_line(error)
-    raise InputError(f"The checkpoint {path} is damaged ({problem}). {_REMEDY}")
+    """The arrays, once they have matched their checksums."""
+    with _if_whole(path):
+        stored = _verified(path)
+        if int(stored["round"]) != int(path.name) or "params" not in stored["variables"]:
+            raise ValueError("it holds another round")
+        return stored
+
+
+def options_of(path: Path) -> dict[str, Any] | None:
+    """Those under which its rounds were trained. Format 1 does not tell."""
+    with _if_whole(path):
+        return (read_contents(path) or {}).get("options")
 
 
 def restore(path: Path, shapes: State) -> State:
-    stored = read(path)
-    if _layout(stored) != _layout(_stored(shapes)):
-        raise InputError(f"The checkpoint {path} does not fit the run's config.json. {_REMEDY}")
+    stored, names = read(path), (read_contents(path) or {}).get("names")
     fields = {name: stored[name] for name in ("variables", "round", "key")}
-    for name, field in _NUMBERED.items():
+    for group, field in _NUMBERED.items():
+        wanted, leaves = leaf_names(getattr(shapes, field)), stored.get(group, {})
+        # Format 1 has no names. Its leaves are in the order that its release flattened them in.
+        found = names.get(group, []) if names else wanted[: len(leaves)]
+        if odd := sorted(set(wanted) ^ set(found)) or ["a state"] * (len(leaves) > len(found)):
+            raise _misfit(path, f"{odd[0]} of the {field.replace('_', ' ')} is in only one")
+        by_name = {name: leaves[str(number)] for number, name in enumerate(found)}
         structure = jax.tree.structure(getattr(shapes, field))
-        leaves = [stored[name][str(number)] for number in range(structure.num_leaves)]
-        fields[field] = structure.unflatten(leaves)
-    return replace(shapes, diverged=np.False_, **fields)
+        fields[field] = structure.unflatten(by_name[name] for name in wanted)
+    state = replace(shapes, diverged=np.False_, **fields)
+    if _layout(_stored(state)) != _layout(_stored(shapes)):
+        raise _misfit(path, "their arrays differ in name or shape")
+    return state
 
 
 _REMEDY = "Put back a good copy, or delete it and summary.json to train from the start."
+
+
+def _misfit(path: Path, problem: str) -> InputError:
+    return InputError(
+        f"The checkpoint {path} does not fit the run's config.json and code: {problem}. {_REMEDY}"
+    )
+
+
+@contextmanager
+def _if_whole(path: Path) -> Generator[None]:
+    try:
+        yield
+    except Exception as error:
+        problem = _first_line(error)
+        raise InputError(f"The checkpoint {path} is damaged ({problem}). {_REMEDY}") from None
+
+
+def _verified(path: Path) -> dict[str, Any]:
+    stored, contents = _load(path), read_contents(path)
+    if contents is None and stored.keys() - {"variables", "round", "key", *_NUMBERED}:
+        raise ValueError(f"it lacks its {CONTENTS}")
+    if contents is not None:
+        for name, _ in sorted(checksums(stored).items() ^ contents["checksums"].items()):
+            raise ValueError(f"{name} does not match its checksum")
+    return stored
 
 
 def _stored(state: State) -> dict[str, Any]:
@@ -166,25 +203,36 @@ def quiet_failures() -> Generator[None]:
 
 
 def _whole(parent: Path) -> dict[int, Path]:
-    """Orbax gives a checkpoint its number as its name only once it is whole."""
+    """A checkpoint gets its number as its name only once it is whole."""
     return {int(path.name): path for path in parent.glob("*") if path.name.isdecimal()}
 
 
-def _write(path: Path, state: State) -> None:
+def _write(path: Path, state: State, options: dict[str, Any] | None) -> None:
     if path.exists():
         return
+    stored = _stored(state) | {"format": np.array(FORMAT_VERSION, np.int32)}
+    names = {group: leaf_names(getattr(state, field)) for group, field in _NUMBERED.items()}
+    draft = path.with_suffix(f".{_UNFINISHED}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with _plainly_named(path) as plain:
-            _checkpointer().save(plain, _stored(state))
-        for written in (*path.rglob("*"), path, path.parent):
+        _discard_drafts(path)
+        with _plainly_named(draft) as plain:
+            _checkpointer().save(plain, stored)
+        contents = {"checksums": checksums(stored), "names": names, "options": options}
+        (draft / CONTENTS).write_bytes(encode(contents))
+        for written in (*draft.rglob("*"), draft):
             _sync(written)
-        if _layout(_load(path)) != _layout(_stored(state)):
-            raise OSError("it reads back as something else")
+        _verified(draft)
+        draft.rename(path)
+        _sync(path.parent)
     except Exception as error:  # Orbax and TensorStore raise several kinds for a full disk.
-        for broken in (path, *path.parent.glob(f"{path.name}.{_UNFINISHED}*")):
-            shutil.rmtree(broken, ignore_errors=True)
+        _discard_drafts(path)
         raise OSError(f"Could not write {path}: {_first_line(error)}") from error
+
+
+def _discard_drafts(path: Path) -> None:
+    for draft in path.parent.glob(f"{path.name}.*{_UNFINISHED}*"):
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _sync(path: Path) -> None:

@@ -17,7 +17,7 @@ from fedjax_act.config.settle import resolve
 from fedjax_act.config.user_code import UserCode
 from fedjax_act.data.dataset import Dataset
 from fedjax_act.data.sources.in_memory import as_dataset
-from fedjax_act.errors import InputError
+from fedjax_act.errors import InputError, naming_arguments
 from fedjax_act.federated.loss import Variables
 from fedjax_act.nn.inputs import Standardized
 from fedjax_act.storage import checkpoints, run_folder
@@ -57,7 +57,8 @@ class SavedRun:
         dataset = as_dataset(dataset, lambda news: None)
         config, classes = resolve(Config(**self.config)), len(dataset.class_names)
         code = UserCode(self._objects)
-        network = build_network(config, hyperparameters_of(config), classes, code)
+        shape = dataset.train["x"].shape[1:]
+        network = build_network(config, hyperparameters_of(config), shape, classes, code)
         return Standardized(network, *standardization(config, dataset))
 
     def __repr__(self) -> str:
@@ -82,8 +83,9 @@ class SavedRuns(Sequence[SavedRun]):
         """Returns a flat dict for each run, as `pandas.DataFrame` takes them. It reads no weights.
 
         A row has the "folder"; every option, with arguments as in "algorithm_args.alpha"; the
-        "status", "rounds_done", "final_accuracy" and "best_accuracy"; and each metric's last
-        value. Accuracies are 0 to 1.
+        "status", "rounds_done", "final_accuracy" and "best_accuracy"; whether it ended
+        "at_chance"; the checksums of the user's "code"; and each metric's last value. Accuracies
+        are 0 to 1.
         """
         return [_row(folder) for folder in self.folders]
 
@@ -103,6 +105,7 @@ class SavedRuns(Sequence[SavedRun]):
         return f"SavedRuns({len(self)} runs)"
 
 
+@naming_arguments()
 def load_run(folder: str | os.PathLike[str], *, round: int | None = None) -> SavedRun:
     """Reads one run's options, metrics and weights. It imports none of the run's code.
 
@@ -155,7 +158,8 @@ def with_objects(run: SavedRun, objects: dict[str, Any]) -> SavedRun:
 
 
 def _row(folder: Path) -> dict[str, Any]:
-    options = flattened(vars(resolve(read_config(folder / run_folder.CONFIG).config)))
+    saved = read_config(folder / run_folder.CONFIG)
+    options = flattened(vars(resolve(saved.config)))
     lines, summary = run_folder.read_metrics(folder), run_folder.read_summary(folder) or {}
     last = {name: value for line in lines for name, value in line.items()}
     accuracies = [line["test_accuracy"] for line in lines if "test_accuracy" in line]
@@ -166,6 +170,8 @@ def _row(folder: Path) -> dict[str, Any]:
         "rounds_done": len(lines),
         "final_accuracy": last.get("test_accuracy"),
         "best_accuracy": max(filter(lambda value: value is not None, accuracies), default=None),
+        "at_chance": run_folder.ended_at_chance(summary),
+        "code": " ".join("+".join(each) for each in saved.checksums.values()) or None,
     }
     of_one_round = ("round", "images", "seconds", "diverged_clients")
     return row | {name: v for name, v in last.items() if name not in (*row, *of_one_round)}

@@ -1,25 +1,40 @@
 """What may change when a run is continued."""
 
+import json
 from pathlib import Path
 from typing import Any
 
+from fedjax_act.config.effects import acting_part
 from fedjax_act.config.options import NEUTRAL_OPTIONS, OPTIONS, Config, flag_of
-from fedjax_act.config.user_code import is_same_code
-from fedjax_act.data.sources.registry import NAMED_DATASETS
+from fedjax_act.config.user_code import CODE_OPTIONS, UNNAMED, is_reference, is_same_code
+from fedjax_act.data.sources.registry import NAMED_DATASETS, SOURCE_OPTIONS
 from fedjax_act.errors import InputError
 from fedjax_act.storage import checkpoints, run_folder
 from fedjax_act.storage.saved_config import SavedConfig, read_config
 
-_CODE = ("model", "act", "algorithm", "optimizer")
-_FREE = ("rounds", *NEUTRAL_OPTIONS)
+_FREE = ("rounds", *SOURCE_OPTIONS, *NEUTRAL_OPTIONS)
 
 
 def fixed_options(config: Config) -> dict[str, Any]:
-    """A file of data is known by its checksum, so it may move."""
+    """Those that decide a round's numbers. A file of data is known by its checksum, so may move."""
+    config = acting_part(config)
     fixed = {name: getattr(config, name) for name in OPTIONS if name not in _FREE}
     if config.schedule_spans_run:
         fixed["rounds"] = config.rounds
     return fixed if config.dataset in NAMED_DATASETS else fixed | {"dataset": "a file"}
+
+
+def check_unedited(folder: Path, saved: Config) -> None:
+    """Refuses a `config.json` that no longer says how the run's rounds were trained."""
+    path = checkpoints.newest(folder)
+    trained = (path and checkpoints.options_of(path)) or {}
+    now = json.loads(json.dumps(fixed_options(saved)))
+    if edited := _changed(trained, now):
+        changes = "; ".join(f"{name} was {trained[name]}, and is {now[name]}" for name in edited)
+        raise InputError(
+            f"{folder / run_folder.CONFIG} has been edited since its rounds were trained: "
+            f"{changes}. Put that back. To train with the new values, give the file as --config."
+        )
 
 
 def saved_run(folder: Path) -> SavedConfig:
@@ -32,7 +47,9 @@ def saved_run(folder: Path) -> SavedConfig:
         raise InputError(
             f"--resume found no run in {folder}. Check --out, or leave --resume out to start one."
         )
-    return read_config(folder)
+    saved = read_config(folder)
+    check_unedited(folder, saved.config)
+    return saved
 
 
 def check_options(folder: Path, saved: Config, config: Config) -> None:
@@ -41,9 +58,7 @@ def check_options(folder: Path, saved: Config, config: Config) -> None:
             f"The {saved.lr_schedule} schedule of {folder} spans {saved.rounds} rounds, so "
             f"--rounds={config.rounds} would change the rates that it has had. Start a new run."
         )
-    before, after = fixed_options(saved), fixed_options(config)
-    after |= {name: before[name] for name in _CODE if is_same_code(before[name], after[name])}
-    if changed := [name for name in before if before[name] != after.get(name, before[name])]:
+    if changed := _changed(fixed_options(saved), fixed_options(config)):
         changes = "; ".join(
             f"{flag_of(name)} was {getattr(saved, name)}, not {getattr(config, name)}"
             for name in changed
@@ -52,9 +67,9 @@ def check_options(folder: Path, saved: Config, config: Config) -> None:
             f"Cannot resume {folder} with other options: {changes}. "
             "Give only --resume and --out, or start a new run."
         )
-    if config.rounds == saved.rounds:
-        return
     recorded = len(run_folder.read_metrics(folder))
+    if recorded <= config.rounds == saved.rounds:
+        return
     if config.rounds <= recorded:
         raise InputError(
             f"{folder} already has {recorded} rounds, so --rounds={config.rounds} cannot "
@@ -74,11 +89,41 @@ def check_data(folder: Path, saved: SavedConfig, data_checksum: str) -> None:
         )
 
 
+def check_code(folder: Path, saved: SavedConfig, now: dict[str, str], insist: bool) -> list[str]:
+    """Refuses code that has been edited, unless the user insists. Gives what to warn of."""
+    doubts = []
+    for option, checksum in now.items():
+        name = getattr(saved.config, option)
+        if option not in saved.checksums:
+            doubts.append(f"the code of {name} is not recorded, so an edit to it goes unnoticed.")
+        elif saved.checksums[option][-1] != checksum:
+            if not insist:
+                raise InputError(
+                    f"The code of {name} has changed since the run in {folder} was trained. Put "
+                    "it back, name a new --out, or add --allow-changed-code."
+                )
+            doubts.append(f"the code of {name} has changed since it trained.")
+    return doubts
+
+
+def _changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    def same(name: str) -> bool:
+        if name not in CODE_OPTIONS or not is_reference(before[name]):
+            return before[name] == after[name]
+        # An object's name holds its checksum, which is for `check_code` to judge.
+        objects = before[name].startswith(UNNAMED) and after[name].startswith(UNNAMED)
+        stems = {each[name].rpartition("_")[0] for each in (before, after)}
+        return is_same_code(before[name], after[name]) or (objects and len(stems) == 1)
+
+    return [name for name in before if name in after and not same(name)]
+
+
 def status_of(folder: Path) -> str | None:
     return (run_folder.read_summary(folder) or {}).get("status")
 
 
-def has_ended(folder: Path, saved: Config, config: Config) -> bool:
+def has_ended(folder: Path, config: Config) -> bool:
     """Whether there is nothing left to train. A diverged run would only diverge again."""
-    status = status_of(folder)
-    return status == "diverged" or (status == "finished" and saved.rounds == config.rounds)
+    summary = run_folder.read_summary(folder) or {}
+    done = summary.get("status") == "finished" and summary.get("rounds") == config.rounds
+    return done or summary.get("status") == "diverged"

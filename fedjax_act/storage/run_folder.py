@@ -9,7 +9,7 @@ from typing import Any
 
 from fedjax_act.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG, PARTITION, METRICS = "config.json", "partition.json", "metrics.jsonl"
 SUMMARY, CURVES, CHECKPOINTS = "summary.json", "curves.png", "checkpoints"
 ANALYSIS = "analysis"
@@ -36,6 +36,13 @@ def find_runs(root: Path, seen: set[str], damaged: list[str]) -> Iterator[Path]:
 def read_summary(folder: Path) -> dict[str, Any] | None:
     path = folder / SUMMARY
     return _parse_record(path.read_bytes(), str(path)) if path.exists() else None
+
+
+def ended_at_chance(summary: dict[str, Any]) -> bool:
+    """Format 1 does not say, so there it is within a point of one class in all."""
+    final, classes = summary.get("final_accuracy"), len(summary.get("class_names") or ())
+    guessed = isinstance(final, float) and classes > 0 and final < 1 / classes + 0.01
+    return summary.get("status") == "finished" and bool(summary.get("at_chance", guessed))
 
 
 def write_json(path: Path, content: Any, indent: int | None = 2) -> None:

@@ -9,13 +9,16 @@ from fedjax_act.config.options import OPTIONS, Config
 from fedjax_act.errors import InputError, check_whole, suggestion
 from fedjax_act.storage.run_folder import CONFIG, FORMAT_VERSION
 
-_RECORDED = ("format_version", "preset", "versions", "device", "data_checksum")
+_RECORDED = ("format_version", "preset", "versions", "device", "data_checksum", "checksums")
 
 
 class SavedConfig(NamedTuple):
     config: Config
     preset: str | None
     data_checksum: str | None
+    # By option: one for each version of the code that has trained it. Format 1 has none.
+    checksums: dict[str, list[str]]
+    versions: dict[str, str]
 
 
 def read_config(path: Path) -> SavedConfig:
@@ -61,4 +64,13 @@ def _parse(record: Any) -> SavedConfig:
         )
     check_keys(record, _RECORDED)
     options = {key: value for key, value in record.items() if key in OPTIONS}
-    return SavedConfig(Config(**options), record.get("preset"), record.get("data_checksum"))
+    code, versions = (record.get(name) or {} for name in ("checksums", "versions"))
+    if not (isinstance(code, dict) and all(isinstance(each, list) for each in code.values())):
+        raise InputError("its checksums are not as a run writes them. Put them back.")
+    return SavedConfig(
+        Config(**options),
+        record.get("preset"),
+        record.get("data_checksum"),
+        {option: list(map(str, each)) for option, each in code.items() if each},
+        versions if isinstance(versions, dict) else {},
+    )

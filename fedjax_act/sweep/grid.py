@@ -50,6 +50,7 @@ class Point(NamedTuple):
     config: Config  # resolved
     preset: str | None
     place: dict[str, Any]  # its values on the axes that vary
+    given: tuple[str, ...] = ()  # the options that the sweep names
 
 
 def read_sweep(
@@ -234,7 +235,7 @@ def _points(combinations: list[dict[str, Any]], varying: set[str]) -> Iterator[P
             options.pop("data_dir", None)  # It is for the grid's other data sets.
         start = partial(preset_config, preset) if preset else partial(amend, saved(given["config"]))
         try:
-            yield Point(resolve(start(**options)), preset, place)
+            yield Point(resolve(start(**options)), preset, place, tuple(options))
         except InputError as error:
             raise InputError(f"{describe(place)}{error}") from None
 

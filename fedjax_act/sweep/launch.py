@@ -1,7 +1,6 @@
 """A sweep from start to end, for `fa.run_sweep` and for the command line."""
 
 import os
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -16,7 +15,8 @@ from fedjax_act.config.hyperparameters import structure_of
 from fedjax_act.config.objects import name_objects
 from fedjax_act.config.options import OPTIONS, option
 from fedjax_act.config.user_code import UserCode
-from fedjax_act.errors import InputError
+from fedjax_act.data.sources.labels import some
+from fedjax_act.errors import InputError, naming_arguments, without_flags
 from fedjax_act.nn.conv.native.build import CHOICE_VARIABLE, uses_kernels
 from fedjax_act.storage import lock, run_folder
 from fedjax_act.storage.loading import SavedRuns
@@ -61,6 +61,7 @@ class SweepFlags(Flags):
     )
 
 
+@naming_arguments()
 def run_sweep(
     sweep: str | os.PathLike[str] | Mapping[str, Any],
     *,
@@ -93,13 +94,13 @@ def run_sweep(
         raise InputError(f"sweep must be a file's path or a dict, not {sweep!r}.")
     source = sweep if isinstance(sweep, Mapping) else Path(sweep).expanduser()
     messages, code, watchers = Messages.for_library(quiet), UserCode(), check_callbacks(callbacks)
-    given = check_keywords(SweepFlags, name_objects(options, code, messages.say))
+    given = check_keywords(SweepFlags, name_objects(options, code, messages.tell))
     in_process = not given.keys() & {"workers", "ray"}
     out, outcomes = launch_sweep(source, given, code, watchers, messages, in_process=in_process)
     if failed := [outcome for outcome in outcomes if outcome["status"] not in ENDED]:
-        raise RuntimeError("\n".join(troubles(failed)))
+        raise RuntimeError(without_flags("\n".join(troubles(failed))))
     for news in troubles(outcomes):
-        warnings.warn(news, stacklevel=2)
+        messages.warn(news)
     return SavedRuns([out / outcome["folder"] for outcome in outcomes], code.objects)
 
 
@@ -117,7 +118,7 @@ def launch_sweep(
         raise InputError("A sweep never overwrites a run. To start afresh, name a new --out.")
     say, address, workers = messages.say, given.get("ray"), given.get("workers")
     options = {name: given[name] for name in (*OPTIONS, *STARTS) if name in given}
-    points = read_sweep(source, options, code, say)
+    points = read_sweep(source, options, code, messages.tell)
     usual = Path("runs", source.stem if isinstance(source, Path) else "sweep")
     out = Path(given.get("out") or usual).expanduser()
     lock.check_writable(out)
@@ -136,7 +137,8 @@ def launch_sweep(
         for name, value in (*code.objects.items(), ("A callback", callbacks)):
             check_sendable(name, value)
 
-    runs = plan_runs(points, out, memory, say, code)
+    insists = given.get("allow_changed_code", False)
+    runs = plan_runs(points, out, memory, messages, code, insists)
     missing = [run for run in runs if not run.ended]
     say(_describe(runs, missing, out))
     if given.get("dry_run"):
@@ -147,7 +149,7 @@ def launch_sweep(
     # Settled here, so that the workers neither each build the kernels nor each say why not.
     if missing and not address and not seats[0].accelerated and not uses_kernels():
         seats = [seat._replace(environment={CHOICE_VARIABLE: "jax"}) for seat in seats]
-    shared = Shared(given.get("runs_at_once"), code, callbacks, say)
+    shared = Shared(given.get("runs_at_once"), code, callbacks, say, insists)
     with lock.lock_folder(out):
         failures: Failures = {}
         try:
@@ -165,6 +167,8 @@ def launch_sweep(
         outcomes = write_outcomes(out, runs, failures)
     counts = Counter(outcome["status"] for outcome in outcomes)
     tally = ", ".join(f"{count:,} {status}" for status, count in counts.items())
+    if guessing := [outcome["folder"] for outcome in outcomes if outcome["at_chance"]]:
+        say(f"Ended at chance: {some(guessing, 10)}.")
     say(f"{tally}. See {out / SWEEP_SUMMARY}")
     return out, outcomes
 

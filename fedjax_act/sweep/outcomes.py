@@ -36,4 +36,5 @@ def _outcome(run: PlannedRun, failure: str | None) -> dict[str, Any]:
         "reason": reason,
         "final_accuracy": summary.get("final_accuracy"),
         "best_accuracy": summary.get("best_accuracy"),
+        "at_chance": run_folder.ended_at_chance(summary),
     }

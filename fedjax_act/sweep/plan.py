@@ -4,24 +4,28 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from fedjax_act.config.effects import acting_part, options_without_effect
 from fedjax_act.config.options import Config
+from fedjax_act.config.presets import with_model_for
 from fedjax_act.config.user_code import UserCode
-from fedjax_act.data.dataset import checksum
+from fedjax_act.data.dataset import Dataset, checksum
 from fedjax_act.errors import InputError
 from fedjax_act.storage import resume, run_folder
 from fedjax_act.storage.lock import is_unused
-from fedjax_act.storage.saved_config import read_config
+from fedjax_act.storage.saved_config import SavedConfig, read_config
+from fedjax_act.storage.versions import describe_versions, versions
 from fedjax_act.sweep.grid import Point, describe
 from fedjax_act.training.experiment import Experiment, build_experiment, load_data
+from fedjax_act.training.progress import Messages
 from fedjax_act.training.run_cost import RunCost, check_memory, count_run_cost
 from fedjax_act.training.trackers import trackers_of
 
 _LONGEST_NAME = 120
+_OVERRULED = ("clients", "crop_padding", "flip")  # by the data, at times
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,74 +41,100 @@ def plan_runs(
     points: list[Point],
     out: Path,
     memory: int | None,
-    notify: Callable[[str], None],
+    messages: Messages,
     code: UserCode | None = None,
+    allow_changed_code: bool = False,
 ) -> list[PlannedRun]:
     """Reads `out`, and writes nothing."""
     code = code or UserCode()
-    load = cache(
-        lambda name, folder, size: load_data(
-            Config(dataset=name, data_dir=folder, image_size=size), code, notify
-        )
-    )
-    checksum_of = cache(lambda *source: checksum(load(*source)))
-    experiments, costs = [], []
-    for config, _, place in points:
-        dataset = load(*_source(config))
+    loaded: dict[Any, tuple[Dataset, str]] = {}
+    distinct: dict[Config, tuple[Point, Experiment, RunCost]] = {}
+    idle: dict[str, list[bool]] = defaultdict(list)
+    for point in points:
+        if _source(config := point.config) not in loaded:
+            dataset = load_data(config, code, messages.tell)
+            messages.say(dataset.describe())
+            loaded[_source(config)] = dataset, checksum(dataset)
+        dataset = loaded[_source(config)][0]
         trackers_of(config)  # It refuses a missing extra.
         try:
-            experiments.append(build_experiment(config, dataset, code=code))
-            costs.append(count_run_cost(experiments[-1]))
-            check_memory(costs[-1], memory)
+            fitted = with_model_for(dataset, config, point.given)
+            experiment = build_experiment(fitted, dataset, code=code)
+            check_memory(cost := count_run_cost(experiment), memory)
         except InputError as error:
-            message = f"The run {describe(place) or 'cannot start: '}{error}"
+            message = f"The run {describe(point.place) or 'cannot start: '}{error}"
             raise InputError(message) from error.__cause__
+        distinct.setdefault(acting_part(experiment.config), (point, experiment, cost))
+        ignored = options_without_effect(experiment.config)
+        for name in point.given:
+            overruled = getattr(experiment.config, name) != getattr(config, name)
+            idle[name].append(name in ignored or (overruled and name in _OVERRULED))
+    _say_idle(idle, len(points) - len(distinct), messages)
 
-    wanted = {each.config: checksum_of(*_source(each.config)) for each in experiments}
-    found, names = _find_folders(wanted, out, notify), _Names(out)
-    runs: dict[Config, PlannedRun] = {}
-    for (_, preset, place), experiment, cost in zip(points, experiments, costs, strict=True):
-        if (config := experiment.config) in runs:  # The data has settled an option that differed.
-            continue
+    wanted = {each.config: loaded[_source(each.config)][1] for _, each, _ in distinct.values()}
+    found, names = _find_folders(wanted, out, messages.say), _Names(out)
+    runs, doubts = [], dict(code.doubts)
+    for point, experiment, cost in distinct.values():
+        config, ignored = experiment.config, options_without_effect(experiment.config)
+        place = {axis: value for axis, value in point.place.items() if axis not in ignored}
         folder, saved = found.get(config) or (names.new(place), None)
-        ended = saved is not None and has_ended(folder, saved, config)
-        if saved is not None and not ended:
-            resume.check_options(folder, saved, config)
-        runs[config] = PlannedRun(
-            experiment=experiment, preset=preset, cost=cost, folder=folder, ended=ended
+        ended = saved is not None and has_ended(folder, saved.config, config)
+        if saved is not None:
+            resume.check_unedited(folder, saved.config)
+            now = experiment.checksums
+            doubts |= dict.fromkeys(resume.check_code(folder, saved, now, allow_changed_code))
+            if news := describe_versions([saved.versions, versions()]):
+                doubts[f"{out} has runs of other versions: {news}."] = None
+            if not ended:
+                resume.check_options(folder, saved.config, config)
+        runs.append(
+            PlannedRun(
+                experiment=experiment, preset=point.preset, cost=cost, folder=folder, ended=ended
+            )
         )
-    return list(runs.values())
+    for doubt in doubts:
+        messages.warn(doubt)
+    return runs
 
 
 def has_ended(folder: Path, saved: Config, config: Config) -> bool:
     """A sweep also leaves a run that a callback has stopped, unless it is given more rounds."""
     stopped = resume.status_of(folder) == "stopped" and saved.rounds == config.rounds
-    return stopped or resume.has_ended(folder, saved, config)
+    return stopped or resume.has_ended(folder, config)
 
 
-def _source(config: Config) -> tuple[str, str | None, int | None]:
-    return config.dataset, config.data_dir, config.image_size
+def _say_idle(idle: dict[str, list[bool]], repeats: int, messages: Messages) -> None:
+    if everywhere := [name for name, each in idle.items() if all(each)]:
+        messages.say(f"Without effect on any of the runs: {', '.join(everywhere)}.")
+    if repeats:
+        messages.say(
+            f"Left out: {repeats:,} that would repeat a run, for an option without effect."
+        )
+
+
+def _source(config: Config) -> tuple[Any, ...]:
+    return config.dataset, config.reading
 
 
 def _find_folders(
     wanted: dict[Config, str], out: Path, notify: Callable[[str], None]
-) -> dict[Config, tuple[Path, Config]]:
+) -> dict[Config, tuple[Path, SavedConfig]]:
     """By their options and never their names, which change as a grid grows."""
 
     def identity(config: Config, data_checksum: str | None) -> tuple[Any, ...]:
         return (*resume.fixed_options(config).values(), data_checksum)
 
-    checksums = {(config.dataset, config.image_size): digest for config, digest in wanted.items()}
-    free: dict[tuple[Any, ...], list[tuple[Path, Config]]] = defaultdict(list)
+    checksums = {_source(replace(config, data_dir=None)): each for config, each in wanted.items()}
+    free: dict[tuple[Any, ...], list[tuple[Path, SavedConfig]]] = defaultdict(list)
     for path in sorted(out.glob(f"*/{run_folder.CONFIG}")):
         try:
             saved = read_config(path)
         except InputError as error:
             notify(f"Passing over {error}")
             continue
-        if digest := checksums.get((saved.config.dataset, saved.config.image_size)):
+        if digest := checksums.get(_source(replace(saved.config, data_dir=None))):
             resume.check_data(path.parent, saved, digest)
-        free[identity(saved.config, saved.data_checksum)].append((path.parent, saved.config))
+        free[identity(saved.config, saved.data_checksum)].append((path.parent, saved))
 
     found = {}
     # The closest matches first, so that no run extends a folder that another has as it is.
@@ -115,8 +145,8 @@ def _find_folders(
     ):
         for config in [config for config in wanted if config not in found]:
             candidates = free[identity(config, wanted[config])]
-            if fitting := [entry for entry in candidates if fits(entry[1], config)]:
-                found[config] = max(fitting, key=lambda entry: entry[1].rounds)
+            if fitting := [entry for entry in candidates if fits(entry[1].config, config)]:
+                found[config] = max(fitting, key=lambda entry: entry[1].config.rounds)
                 candidates.remove(found[config])
     return found
 

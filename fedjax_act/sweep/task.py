@@ -54,6 +54,7 @@ class Shared:
     code: UserCode = field(default_factory=UserCode)
     callbacks: Sequence[Callback] = ()
     notify: Callable[[str], None] = say
+    allow_changed_code: bool = False
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ def do_task(task: Task, accelerated: bool) -> Failures:
         for job in task.jobs:
             note_failures()
             try:
-                run = _open(job, build(job.config), compiled, [*shared.callbacks, reporter])
+                run = _open(job, build(job.config), compiled, shared, reporter)
             except Exception as error:
                 failures[job.folder] = describe_failure(error)
                 reporter.tell(job.folder, f"failed. {failures[job.folder]}")
@@ -127,7 +128,7 @@ def do_task(task: Task, accelerated: bool) -> Failures:
 
 
 def _open(
-    job: Job, experiment: Experiment, compiled: CompiledRound, callbacks: list[Callback]
+    job: Job, experiment: Experiment, compiled: CompiledRound, shared: Shared, reporter: Callback
 ) -> Run | None:
     """None if the run has ended since it was planned."""
     locked = lock.lock_folder(job.folder)
@@ -136,11 +137,14 @@ def _open(
             saved = resume.saved_run(job.folder)
             resume.check_options(job.folder, saved.config, job.config)
             resume.check_data(job.folder, saved, experiment.data_checksum)
+            code = experiment.checksums
+            resume.check_code(job.folder, saved, code, shared.allow_changed_code)
             if has_ended(job.folder, saved.config, job.config):
                 locked.release()
                 return None
         else:
             lock.check_unused(job.folder)
+        callbacks = [*shared.callbacks, reporter]
         return Run(experiment, compiled, locked, preset=job.preset, callbacks=callbacks)
     except BaseException:
         locked.release()

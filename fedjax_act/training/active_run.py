@@ -14,14 +14,16 @@ import jax
 from fedjax_act.errors import InputError
 from fedjax_act.federated.algorithm import RoundInfo, State
 from fedjax_act.federated.loss import Variables
-from fedjax_act.storage import checkpoints, run_folder
+from fedjax_act.storage import checkpoints, resume, run_folder
 from fedjax_act.storage.lock import FolderLock
+from fedjax_act.storage.partition_file import write_partition
+from fedjax_act.storage.saved_config import read_config
 from fedjax_act.training.callbacks import Callback, Progress, added_metrics
 from fedjax_act.training.compiled import CompiledRound, Lane
 from fedjax_act.training.curves import Curves
 from fedjax_act.training.device import describe_failure
 from fedjax_act.training.experiment import Experiment
-from fedjax_act.training.setup_and_summary import write_config, write_partition, write_summary
+from fedjax_act.training.setup_and_summary import write_config, write_summary
 from fedjax_act.training.signals import signals_deferred
 from fedjax_act.training.trackers import trackers_of
 
@@ -75,10 +77,14 @@ class Run:
                 f"{self.folder / run_folder.METRICS} has fewer rounds than the checkpoint. "
                 "Put back a whole copy."
             )
+        self._earlier_code = read_config(self.folder).checksums if self.rounds_done else {}
+        self._options = resume.fixed_options(config)
         with signals_deferred():
             (self.folder / run_folder.SUMMARY).unlink(missing_ok=True)
-            write_config(self.folder, experiment, preset, compiled.tuning)
-            write_partition(self.folder, experiment)
+            write_config(self.folder, experiment, preset, compiled.tuning, self._earlier_code)
+            if not (path and (self.folder / run_folder.PARTITION).exists()):
+                clients, dataset = experiment.inputs.clients, experiment.dataset
+                write_partition(self.folder, clients, dataset, config.has_natural_clients)
             run_folder.keep_metrics(self.folder, self.rounds_done)
 
     def start(self) -> None:
@@ -111,12 +117,12 @@ class Run:
         line = {name: _strict(value) for name, value in line.items()}
         with signals_deferred():
             if self._tuning != (tuning := self._compiled.tuning):  # It has shrunk to fit.
-                write_config(self.folder, self.experiment, self._preset, tuning)
+                write_config(self.folder, self.experiment, self._preset, tuning, self._earlier_code)
                 self._tuning = tuning
             run_folder.append_metrics(self.folder, line)
             if reason is None:
                 if round in config.keep_rounds:
-                    checkpoints.keep(self.folder, self._compiled.to_host(state))
+                    checkpoints.keep(self.folder, self._compiled.to_host(state), self._options)
                 self.lane, self.rounds_done = (state, self.lane[1]), round
         for callback in self._started:
             callback.on_record(replace(progress, metrics={**line}))
@@ -169,7 +175,7 @@ class Run:
         if hasattr(self, "lane"):
             with signals_deferred():
                 run_folder.sync_metrics(self.folder)
-                checkpoints.save(self.folder, self._compiled.to_host(self.lane[0]))
+                checkpoints.save(self.folder, self._compiled.to_host(self.lane[0]), self._options)
             self._saved_at = time.monotonic()
 
     def _close(self, status: str, reason: str | None) -> None:

@@ -22,6 +22,7 @@ from fedjax_act.storage import checkpoints, resume
 from fedjax_act.storage.saved_config import SavedConfig
 from fedjax_act.training.compiled import CompiledRound
 from fedjax_act.training.experiment import build_experiment
+from fedjax_act.training.progress import Messages
 from fedjax_act.trees import PyTree
 
 Findings = dict[str, Any]
@@ -49,6 +50,9 @@ class CheckpointAnalysis:
                 f"it was started, with the same code and data. {error}"
             ) from None
         resume.check_data(folder, saved, self.experiment.data_checksum)
+        resume.check_unedited(folder, saved.config)
+        for doubt in resume.check_code(folder, saved, self.experiment.checksums, insist=True):
+            Messages().warn(f"{folder}: {doubt}")
         self._model = self.experiment.model(self.experiment.inputs.hyperparameters)
 
     def restore(self, path: Path) -> None:

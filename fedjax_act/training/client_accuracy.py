@@ -10,7 +10,7 @@ import numpy as np
 
 from fedjax_act.config.options import Config
 from fedjax_act.data.batching import mean_over_batches
-from fedjax_act.data.clients import Clients, class_counts
+from fedjax_act.data.clients import Clients, held_classes
 from fedjax_act.data.dataset import Dataset
 from fedjax_act.data.partitions.natural import natural_split
 from fedjax_act.data.tables import packed
@@ -24,7 +24,7 @@ _LEAST_DRAWN = 200  # test images for a client with a model of its own
 class ClientTests(NamedTuple):
     """One of these says what each client is tested on."""
 
-    class_counts: jax.Array | np.ndarray | None = None  # its classes' accuracies, in this mix
+    held_classes: jax.Array | np.ndarray | None = None  # its classes' accuracies, in this mix
     rows: Clients | None = None  # these test images
 
 
@@ -35,16 +35,20 @@ def client_tests(config: Config, dataset: Dataset, clients: Clients, personal: b
     if config.has_natural_clients and "client" in dataset.test:
         owners = dataset.test["client"]
         return ClientTests(rows=natural_split(owners, clients=int(owners.max()) + 1))
-    counts = class_counts(clients, dataset.train["y"], len(dataset.class_names))
+    labels, held = dataset.train["y"], held_classes(clients, dataset.train["y"])
     if personal:
-        return ClientTests(rows=_draw_like(counts, dataset.test["y"]))
-    return ClientTests(class_counts=counts.astype(np.float32))
+        return ClientTests(rows=_draw_like(held, config.clients, dataset.test["y"]))
+    # A length that no seed changes, so that runs share a compilation.
+    most = max(len(held), min(len(labels), config.clients * len(dataset.class_names)))
+    return ClientTests(held_classes=np.pad(held, ((0, most - len(held)), (0, 0))).astype(np.int32))
 
 
-def by_class_mix(class_counts: PyTree, class_accuracies: jax.Array) -> jax.Array:
+def by_class_mix(held: PyTree, class_accuracies: jax.Array, clients: int) -> jax.Array:
     """A class without test images is NaN, and is left out."""
-    tested = ~jnp.isnan(class_accuracies)
-    return class_counts @ jnp.nan_to_num(class_accuracies) / (class_counts @ tested)
+    owners, accuracies = held[:, 0], class_accuracies[held[:, 1]]
+    counts = jnp.where(jnp.isnan(accuracies), 0.0, held[:, 2])
+    right = jax.ops.segment_sum(counts * jnp.nan_to_num(accuracies), owners, clients)
+    return right / jax.ops.segment_sum(counts, owners, clients)
 
 
 def by_own_rows(
@@ -82,18 +86,16 @@ def spread(accuracies: jax.Array) -> dict[str, jax.Array]:
     }
 
 
-def _draw_like(counts: np.ndarray, labels: np.ndarray) -> Clients:
+def _draw_like(held: np.ndarray, clients: int, labels: np.ndarray) -> Clients:
     """Test rows in each client's mix of classes. A class is used up before a row comes again."""
-    size = max(_LEAST_DRAWN, len(labels) // len(counts))
-    pools = [np.flatnonzero(labels == label) for label in range(counts.shape[1])]
-    counts = counts * np.array([len(pool) > 0 for pool in pools])
-    edges = np.rint(size * counts.cumsum(1) / np.maximum(counts.sum(1, keepdims=True), 1))
-    wanted = np.diff(edges, prepend=0).astype(int)
-    starts, holdings = wanted.cumsum(0) - wanted, []
-    for first, amounts in zip(starts, wanted, strict=True):
-        drawn = [
-            pools[label].take(first[label] + np.arange(amounts[label]), mode="wrap")
-            for label in amounts.nonzero()[0]
-        ]
+    size = max(_LEAST_DRAWN, len(labels) // clients)
+    pools = {label: np.flatnonzero(labels == label) for label in np.unique(labels)}
+    held, used, holdings = held[np.isin(held[:, 1], labels)], dict.fromkeys(pools, 0), []
+    for own in np.split(held, np.searchsorted(held[:, 0], np.arange(1, clients))):
+        edges = np.rint(size * own[:, 2].cumsum() / max(own[:, 2].sum(), 1)).astype(int)
+        drawn = []
+        for label, amount in zip(own[:, 1], np.diff(edges, prepend=0), strict=True):
+            drawn.append(pools[label][(used[label] + np.arange(amount)) % len(pools[label])])
+            used[label] += amount
         holdings.append(np.concatenate(drawn) if drawn else [])
     return Clients.from_indices(holdings)

@@ -27,7 +27,7 @@ from fedjax_act.config.user_code import UserCode
 from fedjax_act.data.augment import Augment, crop_and_flip
 from fedjax_act.data.clients import Clients, sample
 from fedjax_act.data.dataset import Dataset, checksum
-from fedjax_act.data.sources.registry import load_dataset, resized
+from fedjax_act.data.sources.registry import read_dataset
 from fedjax_act.federated.algorithm import Algorithm, RoundInfo, State
 from fedjax_act.federated.calibration import calibrate
 from fedjax_act.federated.classifier import classifier, evaluate_by_class, residuals
@@ -57,7 +57,7 @@ class Experiment:
 
     config: Config
     dataset: Dataset
-    augment: Augment
+    augment: Augment | None
     mesh: Mesh | None
     code: UserCode
     cost: Cost
@@ -74,6 +74,10 @@ class Experiment:
     def data_checksum(self) -> str:
         return checksum(self.dataset)
 
+    @property
+    def checksums(self) -> dict[str, str]:
+        return self.code.checksums(self.config)
+
     @cached_property
     def inputs(self) -> RunInputs:
         clients = split_clients(self.config, self.dataset)
@@ -87,9 +91,8 @@ class Experiment:
         return 1 if self.mesh is None else self.mesh.size
 
     def model(self, hyperparameters: Hyperparameters) -> Standardized:
-        network = build_network(
-            self.config, hyperparameters, len(self.dataset.class_names), self.code
-        )
+        shape, classes = self.dataset.train["x"].shape[1:], len(self.dataset.class_names)
+        network = build_network(self.config, hyperparameters, shape, classes, self.code)
         return Standardized(network, *self._standardization)
 
     def initial_state(self, key: jax.Array, inputs: RunInputs, data: PyTree) -> State:
@@ -127,9 +130,10 @@ class Experiment:
         model, size = self.model(inputs.hyperparameters), self.tuning.eval_batch_size
         scores, by_class = evaluate_by_class(model, state.variables, test, batch_size=size)
         metrics = {f"test_{name}": value for name, value in scores.items()}
-        counts, rows = inputs.tests
-        if counts is not None:
-            metrics |= client_accuracy.spread(client_accuracy.by_class_mix(counts, by_class))
+        held, rows = inputs.tests
+        if held is not None:
+            mixed = client_accuracy.by_class_mix(held, by_class, self.config.clients)
+            metrics |= client_accuracy.spread(mixed)
         elif rows is not None:
             personal = self._algorithm(inputs.hyperparameters).personal
 
@@ -185,11 +189,8 @@ class Experiment:
 def load_data(
     config: Config, code: UserCode | None = None, notify: Callable[[str], None] = lambda _: None
 ) -> Dataset:
-    if code is not None and config.dataset in code.objects:
-        return resized(code.objects[config.dataset], config.image_size)
-    return load_dataset(
-        config.dataset, data_dir=config.data_dir, image_size=config.image_size, notify=notify
-    )
+    source = (code.objects if code else {}).get(config.dataset, config.dataset)
+    return read_dataset(source, notify, **dict(config.reading))
 
 
 def build_experiment(
@@ -199,10 +200,11 @@ def build_experiment(
     code = code or UserCode()
     config = settle(config, dataset, code)
     shapes = dataset.train["x"].shape[1:], len(dataset.class_names)
+    augment = crop_and_flip(padding=config.crop_padding, flip=config.flip)
     return Experiment(
         config=config,
         dataset=dataset,
-        augment=crop_and_flip(padding=config.crop_padding, flip=config.flip),
+        augment=None if dataset.has_features else augment,
         mesh=mesh,
         code=code,
         cost=model_cost(config, *shapes, code),

@@ -14,6 +14,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from fedjax_act.config.options import Config
+from fedjax_act.config.presets import with_model_for
 from fedjax_act.config.user_code import UserCode
 from fedjax_act.errors import InputError
 from fedjax_act.federated.algorithm import RoundInfo, State
@@ -65,15 +66,16 @@ class Leader:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
 
-    def announce(self, config: Config) -> None:
+    def announce(self, config: Config, given: Sequence[str]) -> None:
         """Before the data is loaded, so that all hosts load side by side."""
-        self._cluster.exchange({"host": socket.gethostname(), "config": asdict(config)})
+        order = {"host": socket.gethostname(), "config": asdict(config), "given": list(given)}
+        self._cluster.exchange(order)
 
     def compiled(self, experiment: Experiment, notify: Callable[[str], None]) -> CompiledRound:
-        own = {"checksum": experiment.data_checksum, "tuning": asdict(experiment.tuning)}
+        own = {"checksum": _checksums(experiment), "tuning": asdict(experiment.tuning)}
         for process, reply in enumerate(self._cluster.exchange(own)):
-            if reply.get("checksum") != experiment.data_checksum:
-                problem = reply.get("error", "its data differs from process 0's.")
+            if reply.get("checksum") != own["checksum"]:
+                problem = reply.get("error", "its code or its data differs from process 0's.")
                 raise InputError(f"Process {process}: {problem}")
         return _SharedRound(self._cluster, experiment, notify)
 
@@ -106,6 +108,10 @@ def follow(cluster: Cluster, code: UserCode, notify: Callable[[str], None]) -> i
     return exit_code[0]
 
 
+def _checksums(experiment: Experiment) -> dict[str, str]:
+    return {"data": experiment.data_checksum, **experiment.checksums}
+
+
 def _train(
     cluster: Cluster, code: UserCode, notify: Callable[[str], None], signals: Sequence[int]
 ) -> None:
@@ -113,12 +119,14 @@ def _train(
     notify(f"Process {cluster.number} follows {order['host']}, which writes the run.")
     try:
         config = Config(**order["config"])
-        experiment = build_experiment(config, load_data(config, code), visible_mesh(), code)
+        dataset = load_data(config, code)
+        config = with_model_for(dataset, config, order["given"])
+        experiment = build_experiment(config, dataset, visible_mesh(), code)
     except (InputError, OSError, MemoryError) as error:
         cluster.exchange({"error": str(error)})
         return
-    replies = cluster.exchange({"checksum": experiment.data_checksum})
-    if any(reply.get("checksum") != experiment.data_checksum for reply in replies):
+    replies = cluster.exchange({"checksum": _checksums(experiment)})
+    if any(reply.get("checksum") != _checksums(experiment) for reply in replies):
         return
     experiment = replace(experiment, given_tuning=Tuning(**replies[0]["tuning"]))
     compiled = _SharedRound(cluster, experiment, lambda _: None, signals)

@@ -2,8 +2,7 @@
 
 import json
 import socket
-import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import cache
@@ -12,15 +11,18 @@ from typing import Any, NamedTuple
 
 import jax
 
-from fedjax_act.config.effects import options_without_effect
+from fedjax_act.config.effects import idle_flags
 from fedjax_act.config.objects import name_objects
-from fedjax_act.config.options import Config, flag_of
+from fedjax_act.config.options import Config
+from fedjax_act.config.presets import with_model_for
 from fedjax_act.config.settle import resolve
 from fedjax_act.config.user_code import UserCode
-from fedjax_act.errors import InputError
+from fedjax_act.errors import InputError, naming_arguments
 from fedjax_act.nn.conv.native.build import uses_kernels
-from fedjax_act.storage import lock, resume, run_folder
+from fedjax_act.storage import checkpoints, lock, resume, run_folder
 from fedjax_act.storage.loading import SavedRun, load_run, with_objects
+from fedjax_act.storage.saved_config import SavedConfig
+from fedjax_act.storage.versions import describe_versions, versions
 from fedjax_act.training import exit_codes, hosts
 from fedjax_act.training.active_run import Run
 from fedjax_act.training.callbacks import Callback, check_callbacks
@@ -57,6 +59,7 @@ class Outcome(NamedTuple):
     folder: Path | None = None  # None there too, and after a dry run
 
 
+@naming_arguments()
 def run(
     *,
     callbacks: Iterable[Callback | Callable[..., Any]] = (),
@@ -70,7 +73,7 @@ def run(
         quiet: Print nothing.
         **options: Any flag of `fedjax-act run`, with underscores: `preset="quick"`, `rounds=3`,
             `out="runs/mine"`, `resume=True`, `algorithm_args={"alpha": 0.1}`. Five also take
-            objects. `model` takes a Linen module, or its class or factory. `act` takes a
+            objects. `model` takes a Flax module, or its class or factory. `act` takes a
             function. `algorithm` takes a `Rule`, or its class or factory. `optimizer` takes a
             function of the rate, such as `optax.adam`, or a ready-made optax optimiser.
             `dataset` takes a `Dataset`, `(images, labels)`, a pair of those for training and
@@ -86,7 +89,7 @@ def run(
     """
     messages, code = Messages.for_library(quiet), UserCode()
     watchers = check_callbacks(callbacks) + [RoundDisplay()] * (not quiet)
-    given = check_keywords(RunFlags, name_objects(options, code, messages.say))
+    given = check_keywords(RunFlags, name_objects(options, code, messages.tell))
     exit_code, config, folder = launch(given, code, watchers, messages)
     if folder is None:
         if exit_code not in (exit_codes.FINISHED, exit_codes.DIVERGED):
@@ -95,7 +98,7 @@ def run(
         saved = SavedRun(config=recorded, metrics=[], summary=None, variables=None, round=None)
         return with_objects(saved, code.objects)
     if exit_code == exit_codes.DIVERGED:
-        warnings.warn(describe_divergence(folder), stacklevel=2)
+        messages.warn(describe_divergence(folder))
     return with_objects(load_run(folder), code.objects)
 
 
@@ -141,19 +144,34 @@ def _run(
             messages.warn(warning)
         say(request.origin)
         if leader:
-            leader.announce(config)
-        return build_experiment(config, load_data(config, code, say), visible_mesh(), code)
+            leader.announce(config, request.given)
+        dataset = load_data(config, code, messages.tell)
+        say(dataset.describe())
+        fitted = with_model_for(dataset, config, request.given)
+        experiment = build_experiment(fitted, dataset, visible_mesh(), code)
+        for doubt in code.doubts:
+            messages.warn(doubt)
+        return experiment
 
     with ExitStack() as held:
         locked = saved = None
         if out is not None and request.resume:
             locked = held.enter_context(lock.lock_folder(out))
             saved = resume.saved_run(out)
-            settled = prepare().config if config.follows_data_or_code else resolve(config)
+            settled = resolve(config)
+            if config.follows_data_or_code or (
+                saved.config.model == "mlp" and settled != saved.config
+            ):
+                settled = prepare().config
             resume.check_options(out, saved.config, settled)
-            if resume.has_ended(out, saved.config, settled) and not request.dry_run:
-                if config.dataset != saved.config.dataset:
+            for doubt in resume.check_code(
+                out, saved, code.checksums(settled), request.allow_changed_code
+            ):
+                messages.warn(doubt)
+            if resume.has_ended(out, settled) and not request.dry_run:
+                if (config.dataset, config.reading) != (saved.config.dataset, saved.config.reading):
                     resume.check_data(out, saved, prepare().data_checksum)
+                _say_idle(request, settled, code, say)
                 say(f"The run in {out} has ended already.")
                 return _conclude(settled, out, say)
         elif out is not None:
@@ -161,11 +179,15 @@ def _run(
         experiment = prepare()
         if out is not None and saved is not None:
             resume.check_data(out, saved, experiment.data_checksum)
-        elif request.expected_checksum and request.expected_checksum != experiment.data_checksum:
-            messages.warn("the data differs from that run's, so the results will.")
+        elif request.repeats:
+            for name in _differences(request.repeats, experiment):
+                messages.warn(f"{name} differs from that run's, so the results will.")
+        if saved and (news := describe_versions([saved.versions, versions()])):
+            messages.warn(f"the run goes on under other versions: {news}.")
         cost = count_run_cost(experiment)
         check_memory(cost, device_memory())
-        say(_describe(experiment, cost, request.given))
+        _say_idle(request, experiment.config, code, say)
+        say(_describe(experiment, cost))
         if request.dry_run:
             say(json.dumps(asdict(experiment.config), indent=2))
             return Outcome(exit_codes.FINISHED, experiment.config)
@@ -202,16 +224,41 @@ def _conclude(config: Config, folder: Path, say: Callable[[str], None]) -> Outco
             f"Final accuracy {summary['final_accuracy']:.2%}, best {summary['best_accuracy']:.2%}, "
             f"{summary['images_per_second']:,.0f} images a second. See {folder / run_folder.CURVES}"
         )
+    if run_folder.ended_at_chance(summary):
+        say(
+            "It ended at chance: always guessing the commonest class does about as well. Check "
+            "the classes above, and try another --lr or more --rounds."
+        )
     return Outcome(exit_codes.FINISHED, config, folder)
 
 
-def _describe(experiment: Experiment, cost: RunCost, given: Sequence[str]) -> str:
+def _differences(repeated: SavedConfig, experiment: Experiment) -> Iterator[str]:
+    """What has the name that it had in the run to repeat, but other contents."""
+    then, now = repeated.config, experiment.config
+    if then.dataset == now.dataset and repeated.data_checksum not in (
+        None,
+        experiment.data_checksum,
+    ):
+        yield "the data"
+    for option, checksum in experiment.checksums.items():
+        name, recorded = getattr(now, option), repeated.checksums.get(option, [checksum])
+        if name == getattr(then, option) and recorded != [checksum]:
+            yield f"the code of {name}"
+
+
+def _say_idle(
+    request: Request, settled: Config, code: UserCode, say: Callable[[str], None]
+) -> None:
+    newest = checkpoints.newest(request.out) if request.out and request.resume else None
+    flags = idle_flags(request.config, settled, request.given, int(newest.name) if newest else 0)
+    flags += ["--lr"] * ("lr" in request.given and code.is_ready_made(settled.optimizer))
+    if flags:
+        say(f"Without effect on this run: {', '.join(flags)}.")
+
+
+def _describe(experiment: Experiment, cost: RunCost) -> str:
     config, count = experiment.config, f"{experiment.devices} x " * (experiment.devices > 1)
-    lines, idle = [], options_without_effect(config)
-    if experiment.code.is_ready_made(config.optimizer):
-        idle.add("lr")
-    if flags := [flag_of(name) for name in given if name in idle]:
-        lines.append(f"Without effect on this run: {', '.join(flags)}.")
+    lines = []
     if "client" in experiment.dataset.train and not config.has_natural_clients:
         lines.append("The data has clients of its own, which --partition=natural uses.")
     lines += [

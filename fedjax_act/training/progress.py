@@ -1,32 +1,48 @@
 """What a person sees of work under way: messages, and progress as a bar or, in a log, as lines."""
 
+import os
 import sys
 import time
 import warnings
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 from rich import progress as bars
 from rich.console import Console
 
+from fedjax_act.data.sources.reading import WARNING
+from fedjax_act.errors import without_flags
 from fedjax_act.training.callbacks import Callback, Progress
 
-say = partial(print, flush=True)
 _SECONDS_BETWEEN_LINES = 10
+
+
+def say(text: str, file: TextIO | None = None) -> None:
+    """Prints. Once a reader such as `head` has gone, the text is dropped and the work goes on."""
+    try:
+        print(text, file=file, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), (file or sys.stdout).fileno())
 
 
 class Messages(NamedTuple):
     """Where news and warnings go. By default, where a command's do."""
 
     say: Callable[[str], None] = say
-    warn: Callable[[str], None] = lambda text: print(f"Warning: {text}", file=sys.stderr)
+    warn: Callable[[str], None] = lambda text: say(WARNING + text, sys.stderr)
 
     @classmethod
     def for_library(cls, quiet: bool) -> "Messages":
-        return cls(silent if quiet else say, lambda text: warnings.warn(text, stacklevel=2))
+        return cls(
+            silent if quiet else lambda text: say(without_flags(text)),
+            lambda text: warnings.warn(without_flags(text), stacklevel=2),
+        )
+
+    def tell(self, news: str) -> None:
+        """For a reader of data, which marks its own warnings."""
+        (self.warn if news.startswith(WARNING) else self.say)(news.removeprefix(WARNING))
 
 
 def silent(text: str) -> None:
@@ -69,9 +85,9 @@ def round_progress(rounds: int, before: int) -> Generator[Callable[[dict[str, An
         status = f"loss {loss}, {accuracy}, {left} left"
         bar.update(task, completed=done, description=status)
         if bar.disable:
-            print(f"Round {done}/{rounds}: {status}", flush=True)
+            say(f"Round {done}/{rounds}: {status}")
         if "diverged_clients" in line:
-            print(f"Round {done}: clients {line['diverged_clients']} were not finite.", flush=True)
+            say(f"Round {done}: clients {line['diverged_clients']} were not finite.")
 
     with bar:
         yield show

@@ -13,7 +13,7 @@ from fedjax_act.config.presets import PRESETS, amend, preset_config
 from fedjax_act.errors import InputError, suggestion
 from fedjax_act.storage import resume
 from fedjax_act.storage.lock import is_unused
-from fedjax_act.storage.saved_config import read_config
+from fedjax_act.storage.saved_config import SavedConfig, read_config
 
 CLUSTER = ("coordinator", "processes", "process_id")
 
@@ -37,6 +37,9 @@ class Flags(ConfigFlags):
         None, checks.optional(checks.path), "Where to write. Left out: a new folder under runs/."
     )
     dry_run: bool = option(False, checks.switch, "Print the work that it means, and stop.")
+    allow_changed_code: bool = option(
+        False, checks.switch, "Continue a run although your model or method has been edited."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,10 +68,11 @@ class Request:
     given: tuple[str, ...]  # the options that the user named
     preset: str | None
     origin: str  # tells the user where the options came from
-    expected_checksum: str | None
+    repeats: SavedConfig | None  # what --config names
     out: Path | None
     resume: bool
     dry_run: bool
+    allow_changed_code: bool
 
 
 def check_keywords(declared: type, keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -99,14 +103,13 @@ def check_run_flags(given: dict[str, Any]) -> None:
 
 def make_request(given: dict[str, Any]) -> Request:
     out = Path(given["out"]).expanduser() if "out" in given else None
-    preset, expected_checksum = given.get("preset"), None
+    preset, saved = given.get("preset"), None
     resumes = given.get("resume") or (out and given.get("start_or_resume") and not is_unused(out))
     resumed = resume.saved_run(out) if out and resumes else None
     options = {name: given[name] for name in OPTIONS if name in given}
     if "config" in given:
         saved = read_config(Path(given["config"]).expanduser())
         config, origin = amend(saved.config, **options), f"Options from {given['config']}."
-        expected_checksum = saved.data_checksum if config.dataset == saved.config.dataset else None
     elif resumed and preset is None:
         config, origin = amend(resumed.config, **options), f"Options from {out}."
     else:
@@ -117,10 +120,11 @@ def make_request(given: dict[str, Any]) -> Request:
         given=tuple(options),
         preset=resumed.preset if resumed else preset,
         origin=origin,
-        expected_checksum=expected_checksum,
+        repeats=saved,
         out=out,
         resume=resumed is not None,
         dry_run=given.get("dry_run", False),
+        allow_changed_code=given.get("allow_changed_code", False),
     )
 
 

@@ -1,31 +1,32 @@
 """What a run writes about itself before its first round, and after its last."""
 
-import platform
+import math
 from dataclasses import asdict
-from importlib import metadata
 from pathlib import Path
-from typing import Any
 
-from fedjax_act.data.clients import class_counts
+import numpy as np
+
 from fedjax_act.nn.conv.native.build import uses_kernels
-from fedjax_act.storage.run_folder import (
-    CONFIG,
-    FORMAT_VERSION,
-    PARTITION,
-    SUMMARY,
-    read_metrics,
-    write_json,
-)
+from fedjax_act.storage.run_folder import CONFIG, FORMAT_VERSION, SUMMARY, read_metrics, write_json
+from fedjax_act.storage.versions import versions
 from fedjax_act.training.device import describe_device, product_type
 from fedjax_act.training.experiment import Experiment
 from fedjax_act.training.tuning import Tuning
-from fedjax_act.version import __version__
-
-_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy", "orbax-checkpoint")
 
 
-def write_config(folder: Path, experiment: Experiment, preset: str | None, tuning: Tuning) -> None:
-    versions = {"fedjax_act": __version__, "python": platform.python_version()}
+def write_config(
+    folder: Path,
+    experiment: Experiment,
+    preset: str | None,
+    tuning: Tuning,
+    earlier_code: dict[str, list[str]],
+) -> None:
+    """`earlier_code` has the checksums of the code that trained the rounds so far."""
+    code = {
+        option: earlier + [checksum] * (earlier[-1:] != [checksum])
+        for option, checksum in experiment.checksums.items()
+        for earlier in [earlier_code.get(option, [])]
+    }
     config = experiment.config
     products = product_type(config.precision, config.matmul_precision)
     kernels = "compiled" if uses_kernels() else "jax"
@@ -33,20 +34,12 @@ def write_config(folder: Path, experiment: Experiment, preset: str | None, tunin
         "format_version": FORMAT_VERSION,
         "preset": preset,
         **asdict(config),
-        "versions": versions | {name: metadata.version(name) for name in _LIBRARIES},
+        "versions": versions(),
         "device": describe_device() | {"products": products, "kernels": kernels} | asdict(tuning),
         "data_checksum": experiment.data_checksum,
+        "checksums": code,
     }
     write_json(folder / CONFIG, record)
-
-
-def write_partition(folder: Path, experiment: Experiment) -> None:
-    clients, dataset = experiment.inputs.clients, experiment.dataset
-    counts = class_counts(clients, dataset.train["y"], len(dataset.class_names))
-    partition: dict[str, Any] = {"class_counts": counts.tolist()}
-    if experiment.config.has_natural_clients:
-        partition["client_names"] = dataset.client_names[: len(counts)]
-    write_json(folder / PARTITION, partition, indent=None)
 
 
 def write_summary(
@@ -57,12 +50,18 @@ def write_summary(
     tested = [line for line in lines if "test_accuracy" in line]
     accuracies, last = [line["test_accuracy"] for line in tested], tested[-1] if tested else {}
     images, seconds = (sum(line[name] for line in lines) for name in ("images", "seconds"))
+    labels = experiment.dataset.test["y"]
+    chance = float(np.bincount(labels).max() / len(labels))
+    # Two standard errors, but no more than a small test split leaves room for.
+    margin = min(2 * math.sqrt(chance * (1 - chance) / len(labels)), (1 - chance) / 4)
     summary = {
         "status": status,
         "reason": reason,
         "rounds": len(lines),
         "final_accuracy": accuracies[-1] if accuracies else None,
         "best_accuracy": max(accuracies, default=None),
+        "chance_accuracy": chance,
+        "at_chance": bool(accuracies) and chance < 1 and accuracies[-1] <= chance + margin,
         **{name: value for name, value in last.items() if name.startswith("client_accuracy")},
         "test_held_out": experiment.dataset.held_out,
         "class_names": experiment.dataset.class_names,

@@ -69,7 +69,9 @@ def edit_config(**changes):
         (None, "--lr=0.5 --act=relu", "--act was tanh, not relu; --lr was 0.02, not 0.5"),
         (None, "--rounds=1", "already has 2 rounds"),
         (edit_config(data_checksum="sha256:0"), "--rounds=3", "had other data"),
-        (edit_config(width=5), "--rounds=3", "does not fit"),
+        (edit_config(width=5), "--rounds=3", "width was 4, and is 5"),
+        (edit_config(lr=0.5, seed=1), "", "lr was 0.02, and is 0.5; seed was 0, and is 1"),
+        (edit_config(rounds=1), "", "already has 2 rounds"),
         (lambda f: shutil.rmtree(f / "checkpoints"), "--rounds=3", "no checkpoint to extend"),
         (lambda f: shutil.rmtree(f / "checkpoints/2/ocdbt.process_0"), "--rounds=3", "is damaged"),
         (lambda f: (f / "metrics.jsonl").write_text(""), "--rounds=3", "fewer rounds"),
@@ -87,9 +89,16 @@ def test_a_refused_resume_names_the_cause_and_changes_nothing(
     assert contents(short) == before
 
 
+def test_raising_the_rounds_in_the_config_extends_a_run(short, finished, capsys):
+    edit_config(rounds=6)(short)
+    assert resume(short, "--keep-rounds", "1", "3", "--prox-mu=5") == 0
+    assert "--prox-mu, --keep-rounds 1 (it trains rounds 3 to 6)." in capsys.readouterr().out
+    assert_same_run(short, finished)
+
+
 def test_a_full_disk_leaves_the_last_checkpoint_good(short, finished):
-    # Files can grow to 2,400 bytes: enough for all but a checkpoint and a picture.
-    limit = ["prlimit", "--fsize=2400"]
+    # Files can grow to 2,600 bytes: enough for all but a checkpoint and a picture.
+    limit = ["prlimit", "--fsize=2600"]
     if not shutil.which(limit[0]):
         pytest.skip("needs util-linux's prlimit")
     flags = ["--resume", "--out", short, "--rounds=6", "--checkpoint-seconds=0"]

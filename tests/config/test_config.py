@@ -54,7 +54,7 @@ def test_a_config_as_people_write_it(tmp_path, encoding):
     text = '{\r\n"Act": "Leaky-ReLU", "local-epochs": 2, "lr": 1, "lr_milestones": 9}\r\n'
     (tmp_path / "config.json").write_bytes(text.encode(encoding))
     expected = Config(act="leaky_relu", local_epochs=2, lr=1.0, lr_milestones=(9,))
-    assert read_config(tmp_path) == (expected, None, None)
+    assert read_config(tmp_path)[:3] == (expected, None, None)
 
 
 @pytest.mark.parametrize(

@@ -177,6 +177,6 @@ def test_a_failed_download_says_what_to_do_and_caches_nothing(server, tmp_path, 
     if answer is None:
         server.shutdown()
         server.server_close()
-    with pytest.raises(fa.InputError, match=f"{NAME}.*{cause}.*--data-dir"):
+    with pytest.raises(fa.InputError, match=f"{NAME}.*{cause}.*data_dir"):
         fa.load_dataset("cifar10")
     assert list((tmp_path / "cache").iterdir()) == []

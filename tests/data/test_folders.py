@@ -77,7 +77,7 @@ def test_grey_images_have_one_channel_and_12_bits_keep_their_contrast(tmp_path):
     for folder in ("8", "12"):
         dataset, news = load(tmp_path / folder)
         np.testing.assert_array_equal(dataset.train["x"][..., 0], [GREY, GREY])
-        assert "2 of 4 images are held out" in news
+        assert "2 of 4 samples are held out" in news
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif"])
@@ -101,14 +101,14 @@ def test_stray_files_nested_folders_and_a_class_that_a_split_lacks(root):
     dataset, news = load(root)
     assert dataset.class_names == ("café", "cat", "dog", "emu")
     assert (dataset.train["y"].tolist(), dataset.test["y"].tolist()) == ([0, 1, 2, 2], [0, 1, 3])
-    for told in ("notes.txt", "no test image of dog", "no training image of emu"):
+    for told in ("notes.txt", "no test sample of dog", "no training sample of emu"):
         assert told in news
     assert "Thumbs" not in news
 
 
 def test_mixed_sizes_need_a_size(root):
     put(root / "train/dog/2.png", np.full((3, 20, 3), 77, np.uint8))
-    with pytest.raises(fa.InputError, match=r"dog/2\.png is 20x3.*--image-size"):
+    with pytest.raises(fa.InputError, match=r"dog/2\.png is 20x3.*image_size"):
         load(root)
     np.testing.assert_array_equal(load(root, image_size=4)[0].train["x"][2], np.full((4, 4, 3), 77))
 
@@ -126,8 +126,7 @@ def test_mixed_sizes_need_a_size(root):
         (lambda root: put(root / "test/Dog/1.png"), "'dog' and the test split 'Dog'"),
         (lambda root: put(root / "test/cat/2.png", np.rot90(COLOUR)), r"2\.png is 6x8"),
         (lambda root: put(root / "test/cat/2.tif", np.float32(GREY) * np.nan), "not finite"),
-        (lambda root: (root / "train").rename(root / "learn"), "no train/"),
-        (lambda root: (root / "test/cat/1.png").rename(root / "test/1.png"), "test/ holds no"),
+        (lambda root: (root / "train").rename(root / "learn"), "names train/ and test/"),
     ],
 )
 def test_what_is_damaged_or_ambiguous_is_named(root, damage, cause):

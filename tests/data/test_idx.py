@@ -39,13 +39,31 @@ def test_a_damaged_file_is_named(tmp_path, pack):
         fa.load_dataset("mnist", data_dir=tmp_path)
 
 
-def test_fashion_is_not_taken_for_digits(tmp_path):
-    labels = (np.arange(60_000) % 10).astype(np.uint8)
-    write(tmp_path, (labels[:, None, None], labels) * 2)
-    with pytest.raises(fa.InputError, match="--dataset=fashion_mnist"):
+def whole_set(folder, starts, balanced):
+    labels = np.arange(60_000) % 10 if balanced else np.arange(60_000) ** 2 % 10
+    splits = [labels.astype(np.uint8), labels[:10_000].astype(np.uint8)]
+    for own, start in zip(splits, starts, strict=True):
+        own[:10] = list(map(int, start))
+    write(folder, [array for own in splits for array in (own[:, None, None], own)])
+
+
+def test_one_set_is_not_taken_for_the_other(tmp_path):
+    whole_set(tmp_path, idx.RELEASES["fashion_mnist"].first_labels, balanced=True)
+    with pytest.raises(fa.InputError, match='dataset="fashion_mnist"'):
         fa.load_dataset("mnist", data_dir=tmp_path)
 
 
+def test_a_third_set_gets_no_false_advice_and_no_false_names(tmp_path):
+    whole_set(tmp_path, ["9876543210"] * 2, balanced=True)
+    with pytest.raises(fa.InputError, match="give that folder as `dataset`") as raised:
+        fa.load_dataset("mnist", data_dir=tmp_path)
+    assert "fashion" not in str(raised.value)
+    news = []
+    misnamed = fa.load_dataset("fashion_mnist", data_dir=tmp_path, notify=news.append)
+    assert misnamed.class_names == fa.load_dataset(tmp_path).class_names == tuple("0123456789")
+    assert news[0].startswith("Warning")
+
+
 def test_a_failed_download_says_how_to_supply_the_file():
-    with pytest.raises(fa.InputError, match=r"train-images-idx3-ubyte\.gz.*--data-dir"):
+    with pytest.raises(fa.InputError, match=r"train-images-idx3-ubyte\.gz.*data_dir"):
         fa.load_dataset("mnist")

@@ -96,7 +96,7 @@ def test_the_classes_are_the_labels_present(save, names, expected):
         ({"x_test": IMAGES[:0]}, "not empty"),
         ({"x_train": IMAGES[:, :3]}, "first or last"),
         ({"x_test": IMAGES[:2, :4]}, "one shape"),
-        ({"y_train": LABELS[:5]}, "each of the 6 images"),
+        ({"y_train": LABELS[:5]}, "each of the 6 samples"),
         ({"y_train": np.eye(3)[LABELS] + np.eye(3)[0 * LABELS + 1]}, "row 0 is not one-hot"),
         ({"y_train": LABELS.astype(str)}, "numbers where the other has names"),
         ({"client_id": np.arange(8)}, "client_id has shape"),
@@ -169,7 +169,7 @@ def test_a_fifth_of_each_class_and_client_is_held_out(tmp_path):
         np.testing.assert_array_equal(part["client"], 1 - part["x"][:, 1, 1, 0] % 2)
     assert np.bincount(2 * dataset.test["y"] + dataset.test["client"]).tolist() == [15, 15, 5, 5]
     assert (dataset.client_names, dataset.held_out) == (("w2", "w10"), True)
-    assert "40 of 200 images are held out" in news[-1]
+    assert "40 of 200 samples are held out" in news[-1]
     assert "not used: other" in news[0]
 
 

@@ -1,8 +1,10 @@
 import shutil
+from dataclasses import replace
 
 import chex
 import jax
 import numpy as np
+import optax
 import pytest
 
 import fedjax_act as fa
@@ -50,11 +52,44 @@ def test_one_that_cannot_be_read_back_replaces_no_good_one(tmp_path, monkeypatch
     chex.assert_trees_all_equal(restored, state_after(1))
 
 
+def test_no_flipped_bit_changes_what_is_restored(tmp_path):
+    random = np.random.default_rng(0)
+    state = replace(state_after(1), variables={"params": {"w": random.random(300, np.float32)}})
+    checkpoints.save(tmp_path, state)
+    path, named = checkpoints.newest(tmp_path), 0
+    for file in sorted(filter(lambda file: file.is_file(), path.rglob("*"))):
+        whole = file.read_bytes()
+        for place in random.integers(len(whole), size=3) if whole else ():
+            file.write_bytes(whole[:place] + bytes([whole[place] ^ 4]) + whole[place + 1 :])
+            try:
+                with checkpoints.quiet_failures():
+                    chex.assert_trees_all_equal(checkpoints.restore(path, state), state)
+            except fa.InputError as error:
+                named += "is damaged" in str(error)
+        file.write_bytes(whole)
+    assert named >= 6
+
+
+def test_states_that_change_places_are_matched_by_name(tmp_path):
+    def state(*states):
+        return replace(state_after(1), server_optimizer_state=states)
+
+    trace, ema = optax.TraceState(np.ones(3)), optax.EmaState(np.array(1), np.zeros(3))
+    count = optax.ScaleByScheduleState(np.array(7))
+    checkpoints.save(tmp_path, state(trace, ema, count))
+    path = checkpoints.newest(tmp_path)
+    swapped = state((count,), ema, trace)
+    chex.assert_trees_all_equal(checkpoints.restore(path, swapped), swapped)
+    with pytest.raises(fa.InputError, match=r"does not fit.*: nu of the server optimizer state"):
+        checkpoints.restore(path, state(optax.ScaleByRmsState(np.ones(3)), ema, count))
+
+
 def test_one_that_orbax_left_unmerged_under_brackets_is_recovered(small, finished, tmp_path):
     folder = tmp_path / "lr[0.1]" / "a"
     assert execute(["run", *small, "--rounds=2", f"--out={folder}"]) == 0
     path = checkpoints.newest(folder)
     stored = checkpoints.read(path)
+    del stored["format"]  # Only format 1 was ever written so.
     shutil.rmtree(path)
     checkpoints._checkpointer().save(path, jax.device_get(stored))
     assert not (path / "manifest.ocdbt").exists()

@@ -4,7 +4,7 @@ import numpy as np
 import numpy.typing as npt
 
 from fedjax_act.data.clients import Clients
-from fedjax_act.errors import InputError
+from fedjax_act.errors import InputError, check_whole
 
 
 def natural_split(owners: npt.ArrayLike, *, clients: int | None = None) -> Clients:
@@ -33,7 +33,11 @@ def natural_split(owners: npt.ArrayLike, *, clients: int | None = None) -> Clien
         raise InputError(f"owners must name a client for each sample, not shape {owners.shape}.")
     if clients is None:
         owners = np.unique(owners, return_inverse=True)[1]
-    elif owners.dtype.kind not in "iu" or owners.min() < 0 or owners.max() >= clients:
+    elif (
+        owners.dtype.kind not in "iu"
+        or owners.min() < 0
+        or owners.max() >= check_whole("clients", clients)
+    ):
         raise InputError(f"With clients={clients}, owners must be from 0 to {clients - 1}.")
     sizes = np.bincount(owners, minlength=clients or 0)
     return Clients.from_indices(np.split(np.argsort(owners, kind="stable"), sizes.cumsum()[:-1]))

@@ -1,60 +1,117 @@
-"""What a user's arrays mean: which axis holds the channels, and how labels are written."""
+"""What a user's arrays mean: images or features, which axis holds the channels, and the labels."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from fedjax_act.data.sources.pixels import BYTES, UNIT, Span, span_of
+from fedjax_act.data.memory import check_fits
+from fedjax_act.data.sources.pixels import BYTES, UNIT, convert
+from fedjax_act.data.sources.reading import Reading
+from fedjax_act.data.sources.scales import (
+    check_survives,
+    choose_spans,
+    extremes,
+    flattened_shares,
+    sample_of,
+)
 from fedjax_act.errors import InputError
 
+Reader = Callable[[np.ndarray], np.ndarray]  # from rising row numbers to their samples
+
 _LIKELY_CHANNELS = {1: 2, 3: 2, 2: 1, 4: 1}
-_MOST_SCALE_RATIO = 16  # between the splits' floats
 
 
-def channels_last(name: str, images: np.ndarray) -> np.ndarray:
+def check_samples(name: str, values: np.ndarray) -> None:
+    if values.dtype.kind not in "biuf":
+        raise InputError(f"{name} is {values.dtype}. Save it as integers or floats.")
+    if values.ndim < 2 or 0 in values.shape:
+        raise InputError(
+            f"{name} has shape {values.shape}. It must be [samples, features] or [images, "
+            "height, width], with channels before or after those two, and not empty."
+        )
+
+
+def sample_readers(
+    splits: dict[str, np.ndarray], reading: Reading, *, features: bool = False
+) -> list[Reader]:
+    """Rows are images if they fill a square and 8 bits keep them, unless they are `features`."""
+    if all(values.ndim == 2 for values in splits.values()):
+        if features or not _are_images(splits):
+            return _feature_readers(splits, reading)
+        reading.note("each row is read as a square grey image, since it is not named features.")
+    return _image_readers({name: _channels_last(name, x) for name, x in splits.items()}, reading)
+
+
+def _are_images(splits: dict[str, np.ndarray]) -> bool:
+    rows = next(iter(splits.values()))
+    if not _fills_a_square(rows):
+        return False
+    span, sample = choose_spans(splits)[0], sample_of(rows)
+    lost = flattened_shares(sample, span) > 0.5
+    if span in (UNIT, BYTES):  # An image's corner may hold only faint traces.
+        lost &= np.ptp(np.quantile(sample, [0.25, 0.75], axis=0), axis=0) > 0
+    return not lost.any()
+
+
+def _fills_a_square(rows: np.ndarray) -> bool:
+    return rows.ndim == 2 and math.isqrt(rows.shape[1]) ** 2 == rows.shape[1] > 1
+
+
+def _feature_readers(splits: dict[str, np.ndarray], reading: Reading) -> list[Reader]:
+    _check_one_shape({name: rows.shape[1:] for name, rows in splits.items()})
+    if reading.image_size:
+        raise InputError("it holds rows of features, and no images. Leave --image-size out.")
+    for name, rows in splits.items():
+        if max(map(abs, extremes(name, rows))) > np.finfo(np.float32).max:
+            raise InputError(f"{name} has values beyond float32. Scale them down.")
+    return [lambda rows, x=x: x[rows].astype(np.float32) for x in splits.values()]
+
+
+def _image_readers(splits: dict[str, np.ndarray], reading: Reading) -> list[Reader]:
+    size = reading.image_size
+    _check_one_shape({name: x.shape[3 if size else 1 :] for name, x in splits.items()})
+    if size:
+        resized = sum(len(images) * size**2 * images.shape[-1] for images in splits.values())
+        stored = sum(images.nbytes for images in splits.values())
+        check_fits(resized + stored, f"at {size}x{size}, its images")
+    spans = choose_spans(splits)
+    for (name, images), span in zip(splits.items(), spans, strict=True):
+        if images.dtype != np.uint8:
+            check_survives(name, sample_of(images), span)
+        if span != BYTES:
+            reading.note(f"in {name}, {span.describe()}.")
+    return [partial(convert, x, span, size) for x, span in zip(splits.values(), spans, strict=True)]
+
+
+def _check_one_shape(shapes: dict[str, tuple[int, ...]]) -> None:
+    if len(set(shapes.values())) > 1:
+        each = " and ".join(f"{name}'s samples are {shape}" for name, shape in shapes.items())
+        raise InputError(f"{each}. Give them one shape, or where only sides differ, --image-size.")
+
+
+def _channels_last(name: str, images: np.ndarray) -> np.ndarray:
     """A view as [images, height, width, channels]."""
     shape = images.shape
-    if images.ndim == 2 and shape[1] > 1 and math.isqrt(shape[1]) ** 2 == shape[1]:
-        images = images.reshape(shape[0], math.isqrt(shape[1]), math.isqrt(shape[1]))
-    if images.ndim not in (3, 4) or 0 in shape:
-        raise InputError(
-            f"{name} has shape {shape}. It must be [images, height, width], with channels before "
-            "or after those two if it has any, and not empty."
-        )
-    if images.dtype.kind not in "biuf":
-        raise InputError(f"{name} is {images.dtype}. Save the pixels as integers or floats.")
+    if _fills_a_square(images):
+        images = images.reshape(shape[0], math.isqrt(shape[1]), -1)
     if images.ndim == 3:
         return images[..., None]
+    if images.ndim != 4 or shape[1] == shape[2] == shape[3] > 4:
+        raise InputError(
+            f"{name} has shape {shape}, which is not that of flat images. Volumes and videos are "
+            "not read: save one slice of each, or each as a row, in an array named features."
+        )
     first, middle, last = shape[1:]
     leading = _LIKELY_CHANNELS.get(first, 0), middle == last
     trailing = _LIKELY_CHANNELS.get(last, 0), first == middle
     if leading == trailing and shape[1:] != (1, 1, 1):
         raise InputError(
-            f"{name} has shape {shape}, so its channels could be first or last. Save it with "
-            "square images, or with 1 or 3 channels and larger sides."
+            f"{name} has shape {shape}, so its channels could be first or last, or it holds "
+            "volumes, which are not read. Save images with 1 or 3 channels and longer sides."
         )
     return images.transpose(0, 2, 3, 1) if leading > trailing else images
-
-
-def choose_spans(splits: dict[str, np.ndarray]) -> list[Span]:
-    """Splits share one, unless their types differ or they are plainly 0 to 1 and 0 to 255."""
-    ranges = [_range(name, images) for name, images in splits.items()]
-    types = [images.dtype for images in splits.values()]
-    floats = [dtype.kind == "f" for dtype in types]
-    own = [
-        UNIT if dtype.kind == "b" else span_of(*extremes, dtype.kind == "f")
-        for extremes, dtype in zip(ranges, types, strict=True)
-    ]
-    if set(own) <= {UNIT, BYTES}:
-        return own
-    widths = [highest - lowest for lowest, highest in ranges]
-    if any(floats) and max(widths) > _MOST_SCALE_RATIO * min(widths) > 0:
-        spans = (f"{name} from {a:g} to {b:g}" for name, (a, b) in zip(splits, ranges, strict=True))
-        raise InputError(f"the pixels run in {' and in '.join(spans)}. Scale them alike.")
-    if np.dtype(np.uint8) in types:
-        return own
-    lowest, highest = min(low for low, _ in ranges), max(high for _, high in ranges)
-    return [span_of(lowest, highest, any(floats))] * len(splits)
 
 
 def read_labels(name: str, labels: np.ndarray, count: int) -> np.ndarray:
@@ -64,7 +121,7 @@ def read_labels(name: str, labels: np.ndarray, count: int) -> np.ndarray:
         if len(bad := np.flatnonzero((hot.sum(1) != 1) | (labels.astype(bool) != hot).any(1))):
             raise InputError(
                 f"{name} has shape {labels.shape}, but its row {bad[0]} is not one-hot. "
-                "Give each image one class."
+                "Give each sample one class."
             )
         return hot.argmax(1)
     return read_column(name, labels, count)
@@ -73,7 +130,7 @@ def read_labels(name: str, labels: np.ndarray, count: int) -> np.ndarray:
 def read_column(name: str, values: np.ndarray, count: int) -> np.ndarray:
     if values.shape not in ((count,), (count, 1), (1, count)):
         raise InputError(
-            f"{name} has shape {values.shape}. It needs a value for each of the {count} images."
+            f"{name} has shape {values.shape}. It needs a value for each of the {count} samples."
         )
     values = values.reshape(count)
     if values.dtype.kind in "SU":
@@ -91,13 +148,3 @@ def as_text(values: np.ndarray) -> np.ndarray:
     if values.dtype.kind == "S":
         return np.strings.decode(values, "utf-8", "backslashreplace")
     return values.astype(str)
-
-
-def _range(name: str, images: np.ndarray) -> tuple[float, float]:
-    if images.dtype == np.uint8:
-        return BYTES
-    lowest, highest = float(images.min()), float(images.max())
-    if not math.isfinite(highest - lowest):
-        row = next((n for n, image in enumerate(images) if not np.isfinite(image).all()), 0)
-        raise InputError(f"{name}[{row}] has a pixel that is not finite. Mend or drop that image.")
-    return lowest, highest

@@ -2,9 +2,9 @@
 
 import io
 import warnings
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,8 +13,10 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedjax_act.data.dataset import empty_images
 from fedjax_act.data.memory import check_fits
-from fedjax_act.data.sources.assemble import Notify, some
+from fedjax_act.data.sources.labels import some
 from fedjax_act.data.sources.pixels import BYTES, Span, resize, span_of, to_bytes
+from fedjax_act.data.sources.reading import Reading
+from fedjax_act.data.sources.scales import check_survives
 from fedjax_act.errors import InputError
 
 # Pillow recognises these, but has no decoder, or hands them to another program.
@@ -40,10 +42,20 @@ def formats() -> tuple[str, ...]:
     return tuple(name for name in Image.OPEN if name not in _NOT_DECODED)
 
 
-class Decoder:
+def decoders(
+    splits: Sequence[Sequence[Encoded]], reading: Reading
+) -> list[Callable[[np.ndarray], np.ndarray]]:
+    """For each split, a function from row numbers to images. All share one shape and scale."""
+    decoder = _Decoder([file for files in splits for file in files], reading)
+    starts = np.cumsum([0, *map(len, splits)])[:-1]
+    return [partial(decoder.read, first) for first in starts]
+
+
+class _Decoder:
     """Reads every header, and so settles the shape, before it decodes the images in bulk."""
 
-    def __init__(self, files: Sequence[Encoded], size: int | None, notify: Notify) -> None:
+    def __init__(self, files: Sequence[Encoded], reading: Reading) -> None:
+        size, notify = reading.image_size, reading.note
         self._files, self._size = files, size
         headers = [_read_header(files[0])]
         self._check_memory(headers[0], 1 if headers[0].mode in (*_GREY, *_PALETTE) else 3)
@@ -140,7 +152,7 @@ def _opaque(image: Image.Image) -> Image.Image:
 
 def _span(files: Sequence[Encoded], mode: str, alone: bool) -> Span:
     """One for all of `files`, so that their brightnesses stay comparable."""
-    lowest, highest, sixteen_bits = np.inf, -np.inf, True
+    lowest, highest, sixteen_bits, sample = np.inf, -np.inf, True, []
     for file in files:
         with _opened(file) as image:
             values = np.asarray(image)
@@ -148,6 +160,8 @@ def _span(files: Sequence[Encoded], mode: str, alone: bool) -> Span:
         if not np.isfinite(values).all():
             raise InputError(f"{file.name} has a pixel that is not finite. Mend or remove it.")
         lowest, highest = min(lowest, float(values.min())), max(highest, float(values.max()))
+        sample.append(values.flat[:: values.size // 64 | 1].astype(float))
     span = span_of(lowest, highest, is_float=mode == "F")
+    check_survives("its images", np.concatenate(sample)[:, None], span)
     # Among 8-bit images, a dark 16-bit one is dark, and not from a 12-bit camera.
     return Span(0, 257 * BYTES.white) if mode == "I" and sixteen_bits and not alone else span

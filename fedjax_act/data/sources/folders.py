@@ -1,97 +1,66 @@
-"""Images in a folder for each class, with or without `train/` and `test/` above them."""
+"""Images in folders, whose names give their classes and may give their splits and clients."""
 
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from fedjax_act.data.dataset import Dataset
-from fedjax_act.data.sources.assemble import Notify, Part, assemble, natural_order, some
-from fedjax_act.data.sources.decoding import Decoder, Encoded, formats
+from fedjax_act.data.sources.assemble import Part, assemble
+from fedjax_act.data.sources.decoding import Encoded, decoders, formats
+from fedjax_act.data.sources.labels import natural_order, some
+from fedjax_act.data.sources.layouts import Place, find_layout, follow_layout
+from fedjax_act.data.sources.reading import Reading
+from fedjax_act.data.sources.splits import choose_splits
 from fedjax_act.errors import InputError
 
-_TRAIN, _TEST, _VALIDATION = (
-    ("train", "training"),
-    ("test", "testing"),
-    ("val", "valid", "validation"),
-)
 _SYSTEM = ("thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "__pycache__", "@eadir")
 # Skipping these would lose part of the data, so they are refused where Pillow cannot read them.
 _OTHER_IMAGES = (".heic", ".heif", ".avif", ".jxl", ".dcm", ".svg", ".dng", ".cr2", ".nef", ".arw")
 _SIGNED = ("PNG", "JPEG", "GIF", "TIFF", "WEBP", "BMP")  # known by their first bytes
-_LAYOUT = "Put the images in a folder for each class, as in train/cat/1.png."
 
 
-def load_folders(root: Path, image_size: int | None, notify: Notify) -> Dataset:
-    skipped: list[Path] = []
+def load_folders(root: Path, reading: Reading) -> Dataset:
+    images: list[Place] = []
+    skipped: list[Place] = []
     try:
-        splits = [_list_split(root, folder, skipped) for folder in _find_splits(root, notify)]
+        for file in _files_under(root, frozenset()):
+            (images if _is_image(file) else skipped).append(file.relative_to(root).parts)
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}.") from None
+    layout = reading.layout
+    splits = follow_layout(images, layout) if layout else find_layout(images, reading)
+    labels = {name: np.array([each.label for each in own]) for name, own in splits.items()}
+    chosen = choose_splits({n: own if len(own) else None for n, own in labels.items()}, reading)
+    placed = {each.place for own in splits.values() for each in own}
+    unlabelled = {name.rstrip("/") for name, own in splits.items() if not own}
+    skipped += [place for place in images if place not in placed and not unlabelled & {*place}]
     if skipped:
-        notify(f"skipped, as no image of a class: {some(p.relative_to(root) for p in skipped)}.")
-    decoder = Decoder([file for split in splits for _, file in split], image_size, notify)
-    train, *test = (
-        Part(labels=np.array([label for label, _ in split]), read=partial(decoder.read, first))
-        for split, first in zip(splits, (0, len(splits[0])), strict=False)
-    )
-    return assemble(train, test[0] if test else None, None, notify)
+        reading.note(f"skipped, as no image of a class: {some(map('/'.join, skipped))}.")
+    files = [
+        [Encoded("/".join(each.place), root.joinpath(*each.place)) for each in splits[name]]
+        for name in chosen.values()
+    ]
+    parts = {}
+    for (role, name), read in zip(chosen.items(), decoders(files, reading), strict=True):
+        owners = np.array([each.client for each in splits[name]])
+        named = owners if splits[name][0].client else None
+        parts[role] = Part(labels=labels[name], read=read, owners=named)
+    return assemble(parts, None, reading)
 
 
-def _find_splits(root: Path, notify: Notify) -> list[Path]:
-    folders = [entry for entry in _entries(root) if entry.is_dir()]
-    train, test, validation = (
-        [folder for folder in folders if folder.name.lower() in names]
-        for names in (_TRAIN, _TEST, _VALIDATION)
-    )
-    if not train:
-        if test or validation:
-            raise InputError(f"it has {(test or validation)[0].name}/ but no train/. {_LAYOUT}")
-        # Unpacking an archive often wraps everything in one more folder.
-        inner = [entry for entry in _entries(folders[0]) if entry.is_dir()] if folders else []
-        wrapped = len(folders) == 1 and inner and not folders[0].is_symlink()
-        return _find_splits(folders[0], notify) if wrapped else [root]
-    if not (test or validation) and any(map(_is_image, _entries(train[0]))):
-        return [root]  # Its images are of trains.
-    for same in (train, test or validation):
-        if len(same) > 1:
-            raise InputError(f"{same[0].name}/ and {same[1].name}/ could be one split. Keep one.")
-    if validation and not test:
-        notify(f"there is no test/, so {validation[0].name}/ stands in.")
-    splits = train + (test or validation)
-    if unused := [f"{folder.name}/" for folder in folders if folder not in splits]:
-        notify(f"not used: {some(unused)}.")
-    return splits
-
-
-def _list_split(root: Path, folder: Path, skipped: list[Path]) -> list[tuple[str, Encoded]]:
-    found = []
-    for entry in _entries(folder):
-        files = list(_files_under(entry, frozenset([folder.resolve()]))) if entry.is_dir() else []
-        if not files:
-            skipped.append(entry)
-        for file in files:
-            if _is_image(file):
-                found.append((entry.name, Encoded(str(file.relative_to(root)), file)))
-            else:
-                skipped.append(file)
-    if not found:
-        place = "it" if folder == root else f"{folder.relative_to(root)}/"
-        raise InputError(f"{place} holds no folder of images. {_LAYOUT}")
-    return found
+def entries(folder: Path) -> list[Path]:
+    """In natural order, and without hidden and system files."""
+    own = [p for p in folder.iterdir() if p.name[0] != "." and p.name.lower() not in _SYSTEM]
+    return sorted(own, key=lambda path: natural_order(path.name))
 
 
 def _files_under(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
     if (real := folder.resolve()) not in above:  # A link may lead back up.
-        for entry in _entries(folder):
+        for entry in entries(folder):
             yield from _files_under(entry, above | {real}) if entry.is_dir() else [entry]
-
-
-def _entries(folder: Path) -> list[Path]:
-    own = [p for p in folder.iterdir() if p.name[0] != "." and p.name.lower() not in _SYSTEM]
-    return sorted(own, key=lambda path: natural_order(path.name))
 
 
 def _is_image(path: Path) -> bool:

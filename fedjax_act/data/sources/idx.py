@@ -4,13 +4,17 @@ import gzip
 import math
 import zlib
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from fedjax_act.data.dataset import Dataset, split
-from fedjax_act.data.sources.assemble import Notify
+from fedjax_act.data.sources.assemble import Part, assemble
 from fedjax_act.data.sources.download import Download, fetch
+from fedjax_act.data.sources.pixels import BYTES, convert
+from fedjax_act.data.sources.reading import Reading
+from fedjax_act.data.sources.splits import TEST, TRAIN
 from fedjax_act.errors import InputError
 
 FILES = (
@@ -18,6 +22,7 @@ FILES = (
     *("t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"),
 )
 _UNSIGNED_BYTES, _LARGEST_FILE = b"\0\0\x08", 10**8
+_TRAINING_IMAGES = 60_000
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,7 @@ class Release:
     folders: tuple[str, ...]  # where other tools keep it under their data folder
     class_names: tuple[str, ...]
     is_balanced: bool
+    first_labels: tuple[str, str]  # of each split, by which it is told from sets of its form
 
 
 RELEASES = {
@@ -41,6 +47,7 @@ RELEASES = {
         folders=("mnist", "MNIST/raw"),
         class_names=tuple("0123456789"),
         is_balanced=False,
+        first_labels=("5041921314", "7210414959"),
     ),
     "fashion_mnist": Release(
         address="http://fashion-mnist.s3-website.eu-central-1.amazonaws.com",
@@ -56,30 +63,73 @@ RELEASES = {
             *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
         ),
         is_balanced=True,
+        first_labels=("9003027255", "9211614657"),
     ),
 }
 
 
-def load_idx(release: Release, data_dir: Path | None, notify: Notify) -> Dataset:
+def load_idx(name: str, reading: Reading) -> Dataset:
+    release, folder = RELEASES[name], reading.data_dir
+    downloads = [
+        Download(f"{release.address}/{file}.gz", sha256, release.folders[0])
+        for file, sha256 in zip(FILES, release.checksums, strict=True)
+    ]
     paths = [
-        _locate(release, data_dir, name)
-        if data_dir
-        else fetch(Download(f"{release.address}/{name}.gz", sha256, release.folders[0]), notify)
-        for name, sha256 in zip(FILES, release.checksums, strict=True)
+        _locate(release, folder, file) if folder else fetch(download, reading.notify)
+        for file, download in zip(FILES, downloads, strict=True)
     ]
     train, test = _read_split(*paths[:2]), _read_split(*paths[2:])
-    # The two sets' files have the same names and sizes, but only one has 6,000 of each class.
-    if len(train["y"]) == 60_000 and (np.ptp(np.bincount(train["y"])) == 0) != release.is_balanced:
-        other = next(name for name, each in RELEASES.items() if each is not release)
-        raise InputError(f"{paths[1]} has the class sizes of {other}. Use --dataset={other}.")
-    return Dataset(train=train, test=test, class_names=release.class_names)
+    names = _class_names(name, [train["y"], test["y"]], paths[1].parent, reading)
+    return Dataset(train=train, test=test, class_names=names)
+
+
+def holds_idx(folder: Path) -> bool:
+    return _find(folder, FILES[0]) is not None
+
+
+def load_other_idx(folder: Path, reading: Reading) -> Dataset:
+    """Any set in MNIST's four files, with its classes by number."""
+    paths = [_find(folder, name) or folder / name for name in FILES]
+    parts = {}
+    for role, files in ((TRAIN, paths[:2]), (TEST, paths[2:])):
+        stored = _read_split(*files)
+        read = partial(convert, stored["x"], BYTES, reading.image_size)
+        parts[role] = Part(labels=stored["y"], read=read)
+    return assemble(parts, None, reading)
+
+
+def _class_names(
+    name: str, labels: list[np.ndarray], folder: Path, reading: Reading
+) -> tuple[str, ...]:
+    """Many sets have files of these names and sizes, so the labels must show which one it is."""
+    release, starts = RELEASES[name], tuple("".join(map(str, own[:10])) for own in labels)
+    if starts == release.first_labels and max(own.max() for own in labels) <= 9:
+        return release.class_names
+    for other, known in RELEASES.items():
+        if other != name and set(starts) & set(known.first_labels):
+            raise InputError(f"{folder} holds labels of {other}. Use --dataset={other}.")
+    whole, balanced = len(labels[0]) == _TRAINING_IMAGES, np.ptp(np.bincount(labels[0])) == 0
+    if max(own.max() for own in labels) > 9 or (whole and balanced != release.is_balanced):
+        raise InputError(
+            f"{folder} does not hold {name}, whose classes have other sizes. To read another set "
+            "of this form, give that folder as --dataset, without --data-dir."
+        )
+    if whole:
+        reading.warn(f"the files in {folder} are not the official ones, so classes go by number.")
+        return tuple(map(str, range(10)))
+    reading.warn(f"{folder} has {len(labels[0]):,} training images, and not the official set.")
+    return release.class_names
+
+
+def _find(folder: Path, name: str) -> Path | None:
+    spellings = (folder / each for each in (name, f"{name}.gz", name.replace("-idx", ".idx")))
+    return next(filter(Path.is_file, spellings), None)
 
 
 def _locate(release: Release, data_dir: Path, name: str) -> Path:
     for folder in (*release.folders, ""):
-        for spelling in (name, f"{name}.gz", name.replace("-idx", ".idx")):
-            if (path := data_dir / folder / spelling).is_file():
-                return path
+        if path := _find(data_dir / folder, name):
+            return path
     raise InputError(
         f"--data-dir {data_dir} holds no {name}.gz. Put {release.address}/{name}.gz there, or "
         "leave --data-dir out to have it downloaded."
@@ -88,9 +138,9 @@ def _locate(release: Release, data_dir: Path, name: str) -> Path:
 
 def _read_split(images_path: Path, labels_path: Path) -> dict[str, np.ndarray]:
     images, labels = _read(images_path, axes=3), _read(labels_path, axes=1)
-    if len(images) != len(labels) or labels.max() > 9:
+    if len(images) != len(labels):
         raise InputError(
-            f"{labels_path} must hold a label from 0 to 9 for each of the {len(images):,} images "
+            f"{labels_path} must hold a label for each of the {len(images):,} images "
             f"in {images_path.name}. Take fresh copies."
         )
     return split(images[..., None], labels)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from fedjax_act.data.dataset import Dataset
-from fedjax_act.data.sources.assemble import Notify
 from fedjax_act.data.sources.npz import from_arrays
+from fedjax_act.data.sources.reading import Notify, Reading
 from fedjax_act.errors import InputError
 
 IN_MEMORY = "<in memory"
@@ -24,7 +24,7 @@ def as_dataset(given: Any, notify: Notify) -> Dataset:
         return given
     try:
         arrays = {str(name): np.asarray(array) for name, array in _by_name(given).items()}
-        return from_arrays(arrays, lambda news: notify(f"dataset: {news}"))
+        return from_arrays(arrays, Reading(source="dataset", notify=notify, validation=1))
     except InputError as error:
         raise InputError(f"dataset: {error}") from None
 
@@ -33,7 +33,7 @@ def _by_name(given: Any) -> Mapping[Any, Any]:
     match given:
         case Dataset():
             arrays: dict[str, Any] = {"class_names": given.class_names}
-            for split, part in (("train", given.train), ("test", given.test)):
+            for split, part in given.splits.items():
                 arrays |= {f"{_COLUMNS.get(name, name)}_{split}": a for name, a in part.items()}
             return arrays
         case Mapping():
@@ -58,13 +58,13 @@ def _is_ready(dataset: Dataset) -> bool:
         others = all(
             a.dtype.kind == "i" and a.shape == (len(x),) for a in part.values() if a is not x
         )
-        images = x.dtype == np.uint8 and x.shape[1:] == np.shape(dataset.train["x"])[1:]
+        images = x.dtype == np.uint8 and x.ndim == 4 and x.shape[3] <= max(4, x.shape[1] - 1)
+        features = x.dtype == np.float32 and x.ndim == 2 and bool(np.isfinite(x).all())
         return (
-            images
+            (images or features)
             and others
-            and x.ndim == 4
-            and x.shape[3] <= max(4, x.shape[1] - 1)
+            and x.shape[1:] == np.shape(dataset.train["x"])[1:]
             and 0 <= y.min() <= y.max() < len(dataset.class_names)
         )
 
-    return holds(dataset.train) and holds(dataset.test)
+    return all(map(holds, dataset.splits.values()))

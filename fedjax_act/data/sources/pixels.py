@@ -6,7 +6,7 @@ import numpy as np
 
 from fedjax_act.data.dataset import empty_images
 
-_SLACK = 1e-3  # Rounding can leave a float just outside its range.
+_ROUNDING, _OVERSHOOT = 1e-3, 0.05  # Resizing and filters leave values just outside their range.
 _DEPTHS = (8, 10, 12, 14, 16)
 _BLOCK = 2**22  # values converted at a time
 
@@ -21,20 +21,24 @@ class Span(NamedTuple):
         return f"{self.black:g} is read as black and {self.white:g} as white"
 
 
-BYTES, UNIT = Span(0, 255), Span(0, 1)
+BYTES, UNIT, SIGNED = Span(0, 255), Span(0, 1), Span(-1, 1)
 
 
-def span_of(lowest: float, highest: float, is_float: bool) -> Span:
-    """The first usual range that holds the values, or else their own."""
-    usual = [UNIT, Span(-1, 1)] if is_float else []
+def usual_span(lowest: float, highest: float, is_float: bool) -> Span | None:
+    """The first usual range that holds the values, or all but an overshoot, which is clipped."""
+    usual = [UNIT, SIGNED] if is_float else []
     # Floats that reach only 3, say, are no bytes: rounding would leave them four levels.
     if not is_float or highest >= 64:
         usual += [Span(0, 2**bits - 1) for bits in _DEPTHS]
-    slack = _SLACK * is_float
-    for span in usual:
-        if span.black - slack <= lowest and highest <= span.white + slack:
-            return span
-    return Span(lowest, highest if highest > lowest else lowest + 1)
+    width = highest - lowest
+    slack = max(_ROUNDING, _OVERSHOOT * width) if is_float else _OVERSHOOT / 5 * width
+    return next((s for s in usual if s.black - slack <= lowest <= highest <= s.white + slack), None)
+
+
+def span_of(lowest: float, highest: float, is_float: bool) -> Span:
+    """A usual range, or else the values' own."""
+    own = Span(lowest, highest if highest > lowest else lowest + 1)
+    return usual_span(lowest, highest, is_float) or own
 
 
 def to_bytes(values: np.ndarray, span: Span) -> np.ndarray:
@@ -59,7 +63,7 @@ def resize(image: np.ndarray, size: int | None) -> np.ndarray:
 def convert(images: np.ndarray, span: Span, size: int | None, rows: np.ndarray) -> np.ndarray:
     """The rows of [images, height, width, channels] as bytes, with no large copy on the way."""
     shape = images.shape[1:] if size is None else (size, size, images.shape[-1])
-    if images.dtype == np.uint8 and (len(rows), *shape) == images.shape:
+    if images.dtype == np.uint8 and span == BYTES and (len(rows), *shape) == images.shape:
         return images
     result, step = empty_images((len(rows), *shape)), max(1, _BLOCK // images[0].size)
     for start in range(0, len(rows), step):

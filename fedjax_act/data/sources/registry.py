@@ -10,14 +10,24 @@ from typing import Any
 import numpy as np
 
 from fedjax_act.data.dataset import Dataset
+from fedjax_act.data.holdout import with_validation
 from fedjax_act.data.memory import check_fits
 from fedjax_act.data.sources import cifar, idx
-from fedjax_act.data.sources.assemble import Notify
 from fedjax_act.data.sources.digits import load_digits
 from fedjax_act.data.sources.in_memory import IN_MEMORY, as_dataset
+from fedjax_act.data.sources.layouts import check_layout
 from fedjax_act.data.sources.npz import load_npz
 from fedjax_act.data.sources.pixels import BYTES, convert
-from fedjax_act.errors import InputError, check_choice, check_whole, suggestion
+from fedjax_act.data.sources.reading import Notify, Reading
+from fedjax_act.errors import (
+    InputError,
+    check_choice,
+    check_number,
+    check_whole,
+    naming_arguments,
+    suggestion,
+    without_flags,
+)
 
 _TFDS = "tfds:"
 
@@ -27,72 +37,84 @@ class Source:
     """A named data set, or a kind of the user's own.
 
     Attributes:
-        load: Gets the name or path, the data folder, the image size and `notify`.
-        takes_data_dir: Whether `--data-dir` holds its files.
+        load: Gets the name or path, and how to read it.
+        options: Those of `SOURCE_OPTIONS` that it reads.
         released_deviations: Those by which the activation paper's code divides its channels.
     """
 
-    load: Callable[[str, Path | None, int | None, Notify], Dataset]
-    takes_data_dir: bool = False
+    load: Callable[[str, Reading], Dataset]
+    options: tuple[str, ...] = ()
     released_deviations: tuple[float, ...] | None = None
 
-
-def _digits(name: str, folder: Path | None, size: int | None, notify: Notify) -> Dataset:
-    return resized(load_digits(), size)
-
-
-def _cifar(name: str, folder: Path | None, size: int | None, notify: Notify) -> Dataset:
-    return resized(cifar.load_cifar(cifar.LAYOUTS[name], folder, notify), size)
+    @property
+    def takes_data_dir(self) -> bool:
+        return "data_dir" in self.options
 
 
-def _idx(name: str, folder: Path | None, size: int | None, notify: Notify) -> Dataset:
-    return resized(idx.load_idx(idx.RELEASES[name], folder, notify), size)
+def _digits(name: str, reading: Reading) -> Dataset:
+    return resized(load_digits(), reading.image_size)
 
 
-def _tfds(name: str, folder: Path | None, size: int | None, notify: Notify) -> Dataset:
+def _cifar(name: str, reading: Reading) -> Dataset:
+    dataset = cifar.load_cifar(cifar.LAYOUTS[name], reading.data_dir, reading.notify)
+    return resized(dataset, reading.image_size)
+
+
+def _idx(name: str, reading: Reading) -> Dataset:
+    return resized(idx.load_idx(name, reading), reading.image_size)
+
+
+def _tfds(name: str, reading: Reading) -> Dataset:
     from fedjax_act.data.sources.tfds import load_tfds  # It imports Pillow, which is slow.
 
-    return load_tfds(name.removeprefix(_TFDS), folder, size, notify)
+    return load_tfds(name.removeprefix(_TFDS), reading)
 
 
-def _folders(path: str, folder: Path | None, size: int | None, notify: Notify) -> Dataset:
+def _folders(path: Path, reading: Reading) -> Dataset:
     from fedjax_act.data.sources.folders import load_folders  # So does this.
 
-    return load_folders(Path(path).expanduser(), size, notify)
+    return load_folders(path, reading)
 
 
-def _npz(path: str, folder: Path | None, size: int | None, notify: Notify) -> Dataset:
-    return load_npz(Path(path).expanduser(), size, notify)
+def _at_path(load: Callable[[Path, Reading], Dataset], *options: str) -> Source:
+    return Source(lambda path, reading: load(Path(path).expanduser(), reading), options)
 
 
-def _gone(name: str, *_: object) -> Dataset:
+def _folder_that(holds: Callable[[Path], bool]) -> Callable[[str], bool]:
+    # Path.is_dir raises for a name that is too long.
+    return lambda name: os.path.isdir(path := os.path.expanduser(name)) and holds(Path(path))  # noqa: PTH111, PTH112
+
+
+def _gone(name: str, reading: Reading) -> Dataset:
     raise InputError(
         "it was passed from Python. Pass it again, as in fa.run(resume=True, out=..., "
         "dataset=...), or save the same arrays in an .npz and give that as --dataset."
     )
 
 
-def _unknown(name: str, *_: object) -> Dataset:
+def _unknown(name: str, reading: Reading) -> Dataset:
     raise InputError(
         f"it is neither a folder nor an .npz file.{suggestion(name.lower(), NAMED_DATASETS)} "
         f"--dataset takes those, tfds:NAME, or one of {', '.join(NAMED_DATASETS)}."
     )
 
 
+_IN_DATA_DIR = ("data_dir",)
+SOURCE_OPTIONS = ("data_dir", "layout")
 NAMED_DATASETS = {
     "digits": Source(_digits),
-    "cifar10": Source(_cifar, takes_data_dir=True, released_deviations=(0.2023, 0.1994, 0.2010)),
-    "cifar100": Source(_cifar, takes_data_dir=True),
-    "mnist": Source(_idx, takes_data_dir=True),
-    "fashion_mnist": Source(_idx, takes_data_dir=True),
+    "cifar10": Source(_cifar, _IN_DATA_DIR, released_deviations=(0.2023, 0.1994, 0.2010)),
+    "cifar100": Source(_cifar, _IN_DATA_DIR),
+    "mnist": Source(_idx, _IN_DATA_DIR),
+    "fashion_mnist": Source(_idx, _IN_DATA_DIR),
 }
 # The first whose test a name passes reads it.
 _OWN_DATA: list[tuple[Callable[[str], bool], Source]] = [
-    (lambda name: name.startswith(_TFDS), Source(_tfds, takes_data_dir=True)),
+    (lambda name: name.startswith(_TFDS), Source(_tfds, _IN_DATA_DIR)),
     (lambda name: name.startswith(IN_MEMORY), Source(_gone)),
-    # Path.is_dir raises for a name that is too long.
-    (lambda name: os.path.isdir(os.path.expanduser(name)), Source(_folders)),  # noqa: PTH111, PTH112
-    (lambda name: name.lower().endswith(".npz"), Source(_npz)),
+    (_folder_that(idx.holds_idx), _at_path(idx.load_other_idx)),
+    (_folder_that(Path.is_dir), _at_path(_folders, "layout")),
+    (lambda name: name.lower().endswith(".npz"), _at_path(load_npz)),
 ]
 
 
@@ -119,14 +141,17 @@ def check_source(name: str, source: object) -> str:
     return _TFDS + source[len(_TFDS) :] if source.lower().startswith(_TFDS) else source
 
 
+@naming_arguments()
 def load_dataset(
     source: str | os.PathLike[str] | Mapping[str, Any] | tuple[Any, Any],
     *,
     data_dir: str | os.PathLike[str] | None = None,
     image_size: int | None = None,
     notify: Notify = print,
+    layout: str | None = None,
+    validation: float = 0.0,
 ) -> Dataset:
-    """Loads images and their labels into memory.
+    """Loads samples and their labels.
 
     Args:
         source: "digits", "cifar10", "cifar100", "mnist" or "fashion_mnist"; "tfds:NAME"; the
@@ -134,33 +159,59 @@ def load_dataset(
         data_dir: The folder with a named set's official files. Without it, they are downloaded
             once.
         image_size: Resizes the images to a square with this side.
-        notify: Is told of a download, and of each choice made in reading your own data.
+        notify: Is told of a download, and of each choice made in reading your own data. News
+            that the data may have been misread starts with "Warning: ".
+        layout: What each level of image folders is, such as "split/client/class".
+        validation: Above 0, the result has a validation split: the source's own, or else this
+            share of each class's training samples.
 
     Raises:
         InputError: The data cannot be read, or it is ambiguous. The message names the cause.
     """
-    size = None if image_size is None else check_whole("image_size", image_size)
-    if isinstance(source, Mapping | tuple):
-        return resized(as_dataset(source, notify), size)
-    is_path = isinstance(source, os.PathLike)
-    source = os.fspath(source) if is_path else check_source("source", source)
+    check_number("validation", validation, "at least 0 and below 1", lambda share: 0 <= share < 1)
+
+    def tell(news: str) -> None:
+        notify(without_flags(news))
+
+    in_memory = isinstance(source, Mapping | tuple)
+    return read_dataset(
+        as_dataset(source, tell) if in_memory else check_source("source", source),
+        tell,
+        data_dir=data_dir,
+        image_size=None if image_size is None else check_whole("image_size", image_size),
+        layout=layout and check_layout("layout", layout),
+        validation=validation,
+    )
+
+
+def read_dataset(
+    source: str | Dataset, notify: Notify, *, data_dir: Any = None, **options: Any
+) -> Dataset:
+    """`options` are checked values of `Reading`."""
     folder = None if data_dir is None else Path(data_dir).expanduser()
-    if source in NAMED_DATASETS and not is_path:
-        return NAMED_DATASETS[source].load(source, folder, size, notify)
-    try:
-        load = _own_source(source).load
-        return load(source, folder, size, lambda news: notify(f"{source}: {news}"))
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from None
+    name = source if isinstance(source, str) else "dataset"
+    reading = Reading(source=name, notify=notify, data_dir=folder, **options)
+    if isinstance(source, Dataset):
+        dataset = resized(source, reading.image_size)
+    elif source in NAMED_DATASETS:
+        dataset = NAMED_DATASETS[source].load(source, reading)
+    else:
+        try:
+            dataset = _own_source(source).load(source, reading)
+        except InputError as error:
+            raise InputError(f"{source}: {error}") from None
+    return with_validation(dataset, reading.validation)
 
 
 def resized(dataset: Dataset, size: int | None) -> Dataset:
     if size is None:
         return dataset
-    parts = dataset.train, dataset.test
-    planes = sum(len(part["x"]) * part["x"].shape[-1] for part in parts)
+    if dataset.has_features:
+        raise InputError("The data is rows of features, and no images. Leave --image-size out.")
+    planes = sum(len(part["x"]) * part["x"].shape[-1] for part in dataset.splits.values())
     check_fits(planes * size**2, f"At {size}x{size}, the images")
-    train, test = (
-        part | {"x": convert(part["x"], BYTES, size, np.arange(len(part["x"])))} for part in parts
-    )
-    return replace(dataset, train=train, test=test)
+    splits: dict[str, Any] = {
+        role: part | {"x": convert(part["x"], BYTES, size, np.arange(len(part["x"])))}
+        for role, part in dataset.splits.items()
+    }
+    return replace(dataset, **splits)

@@ -3,7 +3,6 @@
 import os
 import struct
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +11,17 @@ import numpy as np
 from fedjax_act.data.dataset import Dataset
 from fedjax_act.data.memory import check_fits
 from fedjax_act.data.sources.arrays import read_column
-from fedjax_act.data.sources.assemble import Notify, Part, assemble, natural_order, some
-from fedjax_act.data.sources.decoding import Decoder, Encoded
+from fedjax_act.data.sources.assemble import Part, assemble
+from fedjax_act.data.sources.decoding import Encoded, decoders
+from fedjax_act.data.sources.labels import natural_order, some
+from fedjax_act.data.sources.reading import Reading
+from fedjax_act.data.sources.splits import choose_splits, name_splits
 from fedjax_act.errors import InputError
 
 
-def load_tfds(name: str, data_dir: Path | None, image_size: int | None, notify: Notify) -> Dataset:
+def load_tfds(name: str, reading: Reading) -> Dataset:
     """`name` is NAME, NAME/CONFIG, or either with :VERSION."""
-    folder = _locate(name, data_dir)
+    folder = _locate(name, reading.data_dir)
     try:
         import tensorflow_datasets as tfds  # Slow to import.
     except ImportError:
@@ -30,29 +32,26 @@ def load_tfds(name: str, data_dir: Path | None, image_size: int | None, notify: 
         info = builder.info
         image = _feature(info, tfds.features.Image, "image")
         label = _feature(info, tfds.features.ClassLabel, "label")
-        splits = _choose_splits(list(info.splits), notify)
-        _check_size(info, splits, info.features[image].shape, image_size)
-        examples = [list(_examples(builder, split)) for split in splits]
-        files = [
-            Encoded(f"image {row} of {split}", example[image][0])
-            for split, own in zip(splits, examples, strict=True)
-            for row, example in enumerate(own)
-        ]
+        splits = list(name_splits(list(info.splits)).values()) or list(info.splits)
+        _check_size(info, splits, info.features[image].shape, reading.image_size)
+        examples = {split: list(_examples(builder, split)) for split in splits}
     except (InputError, MemoryError):
         raise
     except Exception as error:  # Its readers raise many kinds.
         cause = str(error).partition("\n")[0]
         raise InputError(f"{folder} is damaged ({cause}). Prepare it again.") from None
-    decoder, parts = Decoder(files, image_size, notify), []
-    for split, own, first in zip(splits, examples, (0, len(examples[0])), strict=False):
-        labels, owners = (_column(own, feature) for feature in (label, "client_id"))
-        if labels is None or labels.min() < 0:
-            if not parts:
-                raise InputError(f"its split {split} has images without a label.")
-            notify(f"its split {split} has images without a label, and is not used.")
-            continue
-        parts.append(Part(labels=labels, owners=owners, read=partial(decoder.read, first)))
-    return assemble(parts[0], parts[1] if parts[1:] else None, info.features[label].names, notify)
+    columns = {split: _column(own, label) for split, own in examples.items()}
+    labels = {split: own for split, own in columns.items() if own is not None and own.min() >= 0}
+    chosen = choose_splits({split: labels.get(split) for split in splits}, reading)
+    files = [
+        [Encoded(f"image {n} of {split}", each[image][0]) for n, each in enumerate(examples[split])]
+        for split in chosen.values()
+    ]
+    parts = {
+        role: Part(labels=labels[split], owners=_column(examples[split], "client_id"), read=read)
+        for (role, split), read in zip(chosen.items(), decoders(files, reading), strict=True)
+    }
+    return assemble(parts, info.features[label].names, reading)
 
 
 def _locate(name: str, data_dir: Path | None) -> Path:
@@ -80,17 +79,6 @@ def _feature(info: Any, kind: type, usual: str) -> str:
         if name in found:
             return name
     raise InputError(f"it needs one {usual} feature, and has {some(found) or 'none'}.")
-
-
-def _choose_splits(names: list[str], notify: Notify) -> list[str]:
-    if "train" not in names and len(names) > 1:
-        raise InputError(f"it has no split called train, only {some(names, 10)}.")
-    if len(names) == 1:
-        return names
-    test = [name for name in ("test", "validation", "val", "valid") if name in names][:1]
-    if test and test != ["test"]:
-        notify(f"there is no test split, so {test[0]} stands in.")
-    return ["train", *test]
 
 
 def _check_size(info: Any, splits: list[str], shape: tuple[Any, ...], size: int | None) -> None:

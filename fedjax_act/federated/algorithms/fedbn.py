@@ -18,6 +18,8 @@ from fedjax_act.trees import PyTree, leaf_paths, select_leaves
 
 IsLocal = Callable[[tuple[str, ...]], bool]
 
+_AFFINE = ("bias", "gamma", "beta")
+
 
 def fedbn(
     loss: Loss,
@@ -41,7 +43,8 @@ class FedBN(Rule):
 
     Attributes:
         local: Chooses the variables that stay, by paths such as ("params", "norm", "bias"). By
-            default they are the layers that have a "scale", or variables outside "params".
+            default they are the layers that have a "scale" or variables outside "params", and
+            those that have nothing but a "bias", "gamma" or "beta".
     """
 
     local: IsLocal | None = None
@@ -53,8 +56,8 @@ class FedBN(Rule):
     def client_memory(self, variables: Variables) -> PyTree:
         if not jax.tree.leaves(own := self._own(variables)):
             raise InputError(
-                "fedbn found nothing for clients to keep. Give the model a normalisation, such "
-                "as --norm=bn, or choose variables with `local`."
+                "fedbn found nothing for clients to keep. Give the model a normalisation layer, "
+                "or choose variables with `local`."
             )
         return {"own": own, "has_trained": jnp.zeros((), bool)}
 
@@ -72,4 +75,7 @@ class FedBN(Rule):
         """`variables`, with None for those that are shared."""
         paths = leaf_paths(variables)
         norms = {path[1:-1] for path in paths if path[0] != "params" or path[-1] == "scale"}
+        others = {path[1:n] for path in paths if path[-1] not in _AFFINE for n in range(len(path))}
+        others |= {path[1:n] for path in paths for n in range(len(path) - 1)}  # They hold layers.
+        norms |= {path[1:-1] for path in paths} - others
         return select_leaves(variables, self.local or (lambda path: path[1:-1] in norms))

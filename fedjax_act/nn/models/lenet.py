@@ -7,7 +7,7 @@ from fedjax_act.errors import InputError
 from fedjax_act.nn.models.network import Network, NormalizedConv
 from fedjax_act.nn.pooling import max_pool
 
-_STANDARD_WIDTH, _SMALLEST_SIDE = 6, 14
+_STANDARD_WIDTH, SMALLEST_SIDE = 6, 14
 
 
 class LeNet(Network, kw_only=True):
@@ -29,10 +29,10 @@ class LeNet(Network, kw_only=True):
     width: int = _STANDARD_WIDTH
 
     def features(self, x: jax.Array, conv: NormalizedConv) -> jax.Array:
-        if min(x.shape[1:3]) < _SMALLEST_SIDE:
+        if min(x.shape[1:3]) < SMALLEST_SIDE:
             raise InputError(
-                f"LeNet needs images of at least {_SMALLEST_SIDE}x{_SMALLEST_SIDE}, not "
-                f"{x.shape[1]}x{x.shape[2]}. Resize them, as --image-size=28 does."
+                f"LeNet needs images of at least {SMALLEST_SIDE}x{SMALLEST_SIDE}, not "
+                f"{x.shape[1]}x{x.shape[2]}. Resize them, as to 28x28."
             )
         for name, features in (("conv1", 6), ("conv2", 16)):
             features = -(-features * self.width // _STANDARD_WIDTH)

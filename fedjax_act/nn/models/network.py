@@ -12,8 +12,9 @@ from fedjax_act.errors import check_whole
 from fedjax_act.nn.activations import Activation
 from fedjax_act.nn.conv.dispatch import Conv
 from fedjax_act.nn.conv.native import fusion
-from fedjax_act.nn.inputs import accepted_by, as_float
+from fedjax_act.nn.inputs import as_float
 from fedjax_act.nn.models.initializers import torch_uniform
+from fedjax_act.nn.modes import accepted_by
 from fedjax_act.nn.norms import Norm
 
 # conv(name, x, features, size=3, stride=1, **arguments of `Conv`), with its normalisation.
@@ -61,10 +62,13 @@ class Network(nn.Module, kw_only=True):
         def conv(
             name: str, x: jax.Array, features: int, size: int = 3, stride: int = 1, **arguments: Any
         ) -> jax.Array:
-            # Equal padding on both sides, as in PyTorch; "SAME" is lopsided at stride 2.
-            defaults = {"padding": size // 2} | self.conv_defaults(size * size * x.shape[-1])
-            arguments = defaults | arguments
-            layer = Conv(features, (size, size), stride, dtype=self.dtype, name=name, **arguments)
+            arguments |= {"dtype": self.dtype, "name": name}
+            if x.ndim == 2:
+                layer = nn.Dense(features, **self.head_init(x.shape[-1]) | arguments)
+            else:  # Equal padding on both sides, as in PyTorch; "SAME" is lopsided at stride 2.
+                defaults = {"padding": size // 2} | self.conv_defaults(size * size * x.shape[-1])
+                arguments = defaults | arguments
+                layer = Conv(features, (size, size), stride, **arguments)
             if self.norm is None:
                 return layer(x)
             norm = self.norm(name=f"{name}_norm")
@@ -80,7 +84,8 @@ class Network(nn.Module, kw_only=True):
         Args:
             x: The images as floats, [images, height, width, channels].
             conv: `conv(name, x, features, size=3, stride=1, **arguments)` applies a new `Conv`
-                with those further arguments, and then its normalisation.
+                with those further arguments, and then its normalisation. On rows of features
+                it is a linear layer.
 
         Returns:
             An array of shape [images, features].

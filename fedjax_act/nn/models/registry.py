@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from fedjax_act.nn.models.convnet import DEPTHS, ConvNet
-from fedjax_act.nn.models.lenet import LeNet
+from fedjax_act.nn.models.lenet import SMALLEST_SIDE, LeNet
+from fedjax_act.nn.models.mlp import MLP
 from fedjax_act.nn.models.mobilenet import MobileNetV2
 from fedjax_act.nn.models.network import Network
 from fedjax_act.nn.models.resnet import ResNet
@@ -14,6 +15,7 @@ from fedjax_act.nn.norms import NORMS
 class Architecture(NamedTuple):
     family: type[Network]
     arguments: dict[str, int]
+    smallest_side: int = 1  # of its images; 0 if it also takes rows of features
 
     @property
     def own_norm(self) -> str:
@@ -25,5 +27,6 @@ MODELS = {
     **{f"resnet{depth}": Architecture(ResNet, {"depth": depth}) for depth in (20, 32, 44)},
     "mobilenetv2": Architecture(MobileNetV2, {}),
     "vgg16": Architecture(VGG16, {}),
-    "lenet": Architecture(LeNet, {}),
+    "lenet": Architecture(LeNet, {}, SMALLEST_SIDE),
+    "mlp": Architecture(MLP, {}, 0),
 }

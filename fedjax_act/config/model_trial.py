@@ -1,0 +1,152 @@
+"""Running a user's model on made-up samples, to see what it really does."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.errors import InvalidRngError, ModifyScopeVariableError
+
+from fedjax_act.errors import InputError
+from fedjax_act.federated.classifier import training_output
+from fedjax_act.nn.adapter import apply, around_layers, initialize
+from fedjax_act.nn.conv.native.build import kernel_choice
+from fedjax_act.nn.nnx import Trace
+from fedjax_act.trees import PyTree, leaf_paths
+
+_SAMPLES, _REAL = 6, 4
+_GIVE_MODE = "Give its __call__ an argument `train`, and pass that on to those layers."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Behaviour:
+    layers: list[nn.Module]
+    has_statistics: bool
+    is_random: bool  # in training
+    still_statistics: bool  # whether it has batch statistics, and training moves none
+    doubts: list[str]
+
+
+def try_model(model: nn.Module, shape: tuple[int, ...], classes: int) -> Behaviour:
+    """Refuses a model that would train or test in the wrong mode."""
+    layers: list[nn.Module] = []
+    dropped: list[bool] = []
+
+    def note(layer: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        output = call(*args, **kwargs)
+        layers.append(layer)
+        if isinstance(layer, nn.Dropout) and isinstance(layer.rate, float) and layer.rate:
+            dropped.append(output is not (args[0] if args else kwargs["inputs"]))
+        elif isinstance(layer, Trace) and layer.dropped is not None:
+            dropped.append(layer.dropped)
+        return output
+
+    def trial(batches: jax.Array) -> PyTree:
+        variables = initialize(model, jax.random.key(0), batches[0])
+        if "params" not in variables:
+            raise InputError("it has no parameters to train.")
+        tested = _test(model, variables, batches, classes)
+        with around_layers(note):
+            return tested, *_train(model, _shaken(variables, 0.02), batches)
+
+    # The second batch has other padding. In both, the first two samples are the same.
+    batches = np.random.RandomState(0).randn(2, _SAMPLES, *shape).astype(np.float32)
+    batches[1, :_REAL] = batches[0, :_REAL]
+    batches[:, 1] = batches[:, 0]
+    batches[1, _REAL:] += 3
+    with kernel_choice("jax"):
+        (tested, in_other_batch, shaken), trained, moved = jax.device_get(jax.jit(trial)(batches))
+    if dropped and not any(dropped):
+        raise InputError(f"its dropout stays off in training. {_GIVE_MODE}")
+    if _differ(tested[:_REAL], in_other_batch[:_REAL]) or _differ(tested[0], tested[1]):
+        raise InputError(
+            "in testing, a sample's logits depend on the rest of its batch, or on chance, so it "
+            f"still acts as in training. {_GIVE_MODE}"
+        )
+    still = [
+        path for path, has in zip(leaf_paths(moved), jax.tree.leaves(moved), strict=True) if not has
+    ]
+    still_layers = list(dict.fromkeys("/".join(path[:-1]) for path in still))
+    doubts = [f"training does not move the statistics of {', '.join(still_layers[:3])}."] * bool(
+        still
+    )
+    if np.abs(shaken).max() <= 1 and np.ptp(shaken) > 0:
+        last = "softmax" if np.allclose(tested.sum(1), 1, atol=0.02) else "a sigmoid or the like"
+        doubts.append(
+            f"it seems to end in {last}. The loss takes logits and applies softmax itself, so "
+            "this learns slowly. Return the last layer's output as it is."
+        )
+    if _differ(trained[0, :_REAL], trained[2, :_REAL]):
+        doubts.append(
+            "it pools over a batch, and counts the padding of a client's last one. Give its "
+            "__call__ an argument `mask`, which marks the real samples, or use Flax's BatchNorm."
+        )
+    return Behaviour(
+        layers=layers,
+        has_statistics=bool(jax.tree.leaves(moved)),
+        is_random=any(dropped) or _differ(trained[0], trained[1]),
+        still_statistics=bool(still) and not any(jax.tree.leaves(moved)),
+        doubts=doubts,
+    )
+
+
+def refuse_still_statistics(behaviour: Behaviour) -> None:
+    if behaviour.still_statistics:
+        raise InputError(
+            "its batch statistics do not move in training, so they would stay 0 and 1. "
+            + _GIVE_MODE
+        )
+
+
+def _test(model: nn.Module, variables: PyTree, batches: jax.Array, classes: int) -> jax.Array:
+    """The logits of each batch, and of the first under large weights."""
+
+    def logits(case: tuple[jax.Array, jax.Array]) -> jax.Array:
+        try:
+            output = apply(model, _shaken(variables, case[1]), case[0])
+        except (InvalidRngError, ModifyScopeVariableError):
+            raise InputError(
+                f"in testing it draws random numbers, or changes its variables. {_GIVE_MODE}"
+            ) from None
+        if (shapes := jax.tree.map(jnp.shape, output)) != (_SAMPLES, classes):
+            raise InputError(
+                f"for {_SAMPLES} samples it must return logits of shape {(_SAMPLES, classes)}, not "
+                f"{shapes}. An argument `classes` gets the number of classes."
+            )
+        return output.astype(jnp.float32)
+
+    return jax.lax.map(logits, (batches[np.array([0, 1, 0])], jnp.array([0.02, 0.02, 3])))
+
+
+def _train(model: nn.Module, variables: PyTree, batches: jax.Array) -> tuple[jax.Array, PyTree]:
+    """The logits as they are, with another key and with other padding; and what moves."""
+
+    def step(case: tuple[jax.Array, jax.Array]) -> tuple[Any, PyTree]:
+        batch = {"x": case[0], "y": jnp.zeros(_SAMPLES, jnp.int32)}
+        key, mask = jax.random.key(case[1]), jnp.arange(_SAMPLES) < _REAL
+        output = training_output(model, variables, key, batch, mask)
+        for name, values in output.statistics.items():
+            if jax.tree.map(jnp.shape, values) != jax.tree.map(jnp.shape, variables[name]):
+                raise InputError(f'its collection "{name}" grows with each call.')
+        before, after = (each.get("batch_stats", {}) for each in (variables, output.statistics))
+        return jnp.float32(output.logits), jax.tree.map(lambda a, b: (a != b).any(), before, after)
+
+    logits, moved = jax.lax.map(step, (batches[np.array([0, 0, 1])], jnp.array([0, 1, 0])))
+    return logits, jax.tree.map(jnp.any, moved)
+
+
+def _shaken(variables: PyTree, size: Any) -> PyTree:
+    """A layer that starts at 0 would hide all that comes before it."""
+
+    def shake(leaf: jax.Array) -> jax.Array:
+        ripple = jnp.sin(1 + jnp.arange(leaf.size, dtype=jnp.float32) ** 1.5).reshape(leaf.shape)
+        return (leaf + size * ripple).astype(leaf.dtype)
+
+    return {**variables, "params": jax.tree.map(shake, variables["params"])}
+
+
+def _differ(first: np.ndarray, second: np.ndarray) -> bool:
+    return bool(np.abs(first - second).max() > 0.01 * np.abs(first).max())

@@ -1,0 +1,44 @@
+"""A run's `partition.json`: which rows each client holds, and of which classes."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedjax_act.data.clients import Clients, class_counts, held_classes, holdings_of
+from fedjax_act.data.dataset import Dataset
+from fedjax_act.storage.run_folder import PARTITION, write_atomically
+
+_SMALL_TABLE = 100_000  # counts
+
+
+def write_partition(folder: Path, clients: Clients, dataset: Dataset, natural: bool) -> None:
+    """Counts that are mostly 0 are listed and not tabled, so that the file follows the data."""
+    labels, shape = dataset.train["y"], (len(clients.sizes), len(dataset.class_names))
+    content: dict[str, Any] = {"shape": shape}
+    if shape[0] * shape[1] <= max(_SMALL_TABLE, 2 * len(labels)):
+        content["class_counts"] = class_counts(clients, labels, shape[1])
+    else:
+        content["held_classes"] = held_classes(clients, labels)
+    if natural:
+        content["client_names"] = dataset.client_names[: shape[0]]
+    content["rows"] = holdings_of(clients)
+    text = json.dumps(content, separators=(",", ":"), default=np.ndarray.tolist)
+    write_atomically(folder / PARTITION, f"{text}\n".encode())
+
+
+def read_class_counts(folder: Path, most_clients: int = 2000) -> np.ndarray | None:
+    """[clients, classes], or None if the file is missing or damaged. Many clients are thinned."""
+    try:
+        content = json.loads((folder / PARTITION).read_bytes())
+        if "class_counts" in content:
+            counts = np.array(content["class_counts"], float)
+        else:
+            (clients, classes), held = content["shape"], np.array(content["held_classes"], int)
+            step = -(-clients // most_clients)
+            counts, held = np.zeros((-(-clients // step), classes)), held[held[:, 0] % step == 0]
+            counts[held[:, 0] // step, held[:, 1]] = held[:, 2]
+    except (OSError, ValueError, LookupError, TypeError, ArithmeticError):
+        return None
+    return counts if counts.ndim == 2 and counts.size and np.isfinite(counts).all() else None

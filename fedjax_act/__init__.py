@@ -11,6 +11,7 @@ from fedjax_act.data.partitions.by_class import class_dirichlet_split
 from fedjax_act.data.partitions.by_client import dirichlet_split
 from fedjax_act.data.partitions.few_classes import few_classes_split
 from fedjax_act.data.partitions.natural import natural_split
+from fedjax_act.data.partitions.shards import shard_split
 from fedjax_act.data.partitions.unskewed import iid_split, quantity_split
 from fedjax_act.data.sources.registry import load_dataset
 from fedjax_act.errors import InputError
@@ -41,6 +42,7 @@ from fedjax_act.nn.models.lenet import LeNet
 from fedjax_act.nn.models.mlp import MLP
 from fedjax_act.nn.models.mobilenet import MobileNetV2
 from fedjax_act.nn.models.resnet import ResNet
+from fedjax_act.nn.models.resnet18 import ResNet18
 from fedjax_act.nn.models.vgg import VGG16
 from fedjax_act.nn.nnx import with_variables
 from fedjax_act.nn.norms import normalization
@@ -83,6 +85,7 @@ __all__ = [
     "QFedAvg",
     "Reply",
     "ResNet",
+    "ResNet18",
     "RoundInfo",
     "Rule",
     "SavedRun",
@@ -130,6 +133,7 @@ __all__ = [
     "run_sweep",
     "sample",
     "scaffold",
+    "shard_split",
     "weight_distances",
     "with_variables",
     "write_report",

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from fedjax_act.errors import InputError
@@ -13,12 +14,17 @@ PyTree: TypeAlias = Any
 
 
 def take_rows(tree: PyTree, rows: ArrayLike) -> PyTree:
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[rows], tree)
+    """A leaf that is no array may have a `take_rows` of its own."""
+
+    def take(leaf: Any) -> jax.Array:
+        return leaf.take_rows(rows) if hasattr(leaf, "take_rows") else jnp.asarray(leaf)[rows]
+
+    return jax.tree.map(take, tree)
 
 
 def count_rows(name: str, tree: PyTree) -> int:
     """The length of the first axis, which every leaf must share."""
-    lengths = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(tree)}
+    lengths = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(tree)}
     if len(lengths) != 1 or lengths & {(), (0,)}:
         raise InputError(
             f"{name} must be arrays with the same number of rows, at least one. "

@@ -10,8 +10,8 @@ from typing import Any
 from fedjax_act.advice.halving import Stage, halve
 from fedjax_act.config.options import Config
 from fedjax_act.config.user_code import UserCode
-from fedjax_act.data.dataset import Dataset, split
-from fedjax_act.data.holdout import held_out_rows
+from fedjax_act.data.dataset import Dataset
+from fedjax_act.data.holdout import carve, held_out_rows
 from fedjax_act.errors import InputError
 from fedjax_act.training.compilation_cache import kept_compilations
 from fedjax_act.training.compiled import CompiledRound
@@ -53,13 +53,8 @@ def race(configs: dict[str, Config], seeds: int, seconds: float) -> Iterator[int
 def hold_out(dataset: Dataset) -> Dataset:
     """The same share of each class's training images takes the test set's place."""
     held = held_out_rows(dataset.train["y"], dataset.train.get("client"), most=_MOST_HELD_OUT)
-    train, test = (
-        split(
-            *(dataset.train[name][rows] for name in ("x", "y", "client") if name in dataset.train)
-        )
-        for rows in (~held, held)
-    )
-    return replace(dataset, train=train, test=test)
+    rest, test = carve(dataset, held)
+    return replace(rest, test=test, validation=None)
 
 
 class _Runner:

@@ -67,7 +67,7 @@ def _typed_names(declared: type, arguments: Sequence[str]) -> list[str]:
         if field.type is bool and has_value:
             switch = flag_of(field.name)
             raise InputError(f"{flag} takes no value. Write {switch} or --no-{switch[2:]}.")
-        may_be_bare = field.type in (bool, tuple[int, ...])
+        may_be_bare = field.type in (bool, tuple[int, ...], tuple[str, ...])
         if not (may_be_bare or has_value) and following.startswith("--"):
             raise InputError(f"{flag} needs a value.")
         typed.append(field.name)

@@ -9,6 +9,7 @@ import jax
 
 from fedjax_act.cli.analyze import analyze
 from fedjax_act.cli.bench import bench
+from fedjax_act.cli.export import export
 from fedjax_act.cli.recommend import recommend
 from fedjax_act.cli.report import report
 from fedjax_act.cli.run import run
@@ -29,6 +30,7 @@ _COMMANDS = {
     "analyze": analyze,
     "recommend": recommend,
     "bench": bench,
+    "export": export,
 }
 _USAGE = """usage: fedjax-act COMMAND [FLAGS]
 
@@ -38,6 +40,7 @@ _USAGE = """usage: fedjax-act COMMAND [FLAGS]
   analyze    compare features, weights and landscapes: fedjax-act analyze RUN [RUN ...]
   recommend  choose an activation: fedjax-act recommend --clients=50 --participation=0.2 --alpha=1
   bench      check this device, and find its fastest settings for later runs: fedjax-act bench
+  export     take a trained model away: fedjax-act export RUN --out DIR
 
 fedjax-act COMMAND --help lists its flags, and fedjax-act --version gives the version."""
 

@@ -54,7 +54,7 @@ def build_network(
         offered["width"] = config.width
     if is_reference(config.model):
         return code.model(config.model, config.model_args, offered, shape)
-    family, arguments, _ = MODELS[config.model]
+    family, arguments = MODELS[config.model].family, MODELS[config.model].arguments
     if config.model_args:
         fields = settable_fields(parameters_of(family))
         fields.pop("block_act", None)  # It is a function, which --resnet-act chooses.
@@ -69,6 +69,9 @@ def standardization(config: Config, dataset: Dataset) -> tuple[tuple[float, ...]
     """Each channel's mean and deviation, for `Standardized`."""
     if not config.standardize:
         return (0.0,), (1.0,)
+    scaling = config.model in MODELS and MODELS[config.model].scaling
+    if scaling and dataset.train["x"].shape[-1] in (1, len(scaling[0])):
+        return scaling
     mean, deviation = dataset.channel_statistics()
     released = config.deviations == "released-code" and config.source.released_deviations
     return mean, released or deviation
@@ -109,6 +112,7 @@ def build_algorithm(
         server_optimizer=_server_optimizer(config, values),
         keep_momentum=config.keep_momentum,
         drop_diverged=config.drop_diverged,
+        freeze=config.freeze,
         **options,
     )
 
@@ -123,7 +127,9 @@ def rate_factor(config: Config, hyperparameters: Hyperparameters) -> optax.Sched
     return factor
 
 
-def split_clients(config: Config, dataset: Dataset) -> Clients:
+def split_clients(config: Config, dataset: Dataset, code: UserCode | None = None) -> Clients:
+    if config.has_split_file:
+        return (code or UserCode()).split_file(config.partition).clients(dataset)
     partition, key = PARTITIONS[config.partition], jax.random.key(config.seed)
     column = dataset.train["client" if partition.natural else "y"]
     clients = partition.split.build(

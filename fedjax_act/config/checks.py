@@ -102,6 +102,18 @@ def text(flag: str, value: Any) -> str:
     return value
 
 
+def name(flag: str, value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int) or not str(value).strip():
+        raise InputError(f"{flag} must be a name, not {value!r}.")
+    return str(value).strip()
+
+
+def patterns(flag: str, values: Any) -> tuple[str, ...]:
+    """Between spaces or commas."""
+    words = ",".join(each(name)(flag, values)).split(",")
+    return tuple(filter(None, map(str.strip, words)))
+
+
 def path(flag: str, value: Any) -> str:
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(value, str) or not value or "\0" in value:

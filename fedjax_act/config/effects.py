@@ -22,6 +22,7 @@ def options_without_effect(config: Config) -> set[str]:
         for name, entry in registry.items():
             (used if name == getattr(config, option) else owned).update(entry.options.values())
     is_resnet = config.model in MODELS and issubclass(MODELS[config.model].family, ResNet)
+    own_scaling = config.model in MODELS and MODELS[config.model].scaling
     acts = {
         **dict.fromkeys(_PN, config.uses_pn),
         **dict.fromkeys(_FEDERATION, not config.method.centralized),
@@ -31,7 +32,7 @@ def options_without_effect(config: Config) -> set[str]:
         "gn_groups": config.norm == "gn",
         "gelu": config.act == "gelu",
         "resnet_act": is_resnet and config.act != "relu",
-        "deviations": config.standardize and config.source.released_deviations,
+        "deviations": config.standardize and config.source.released_deviations and not own_scaling,
         "local_epochs": config.local_steps is None,
         "lr_decay": config.lr_milestones,
         "momentum": config.optimizer in OPTIMIZERS,

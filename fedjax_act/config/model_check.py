@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 
 from fedjax_act.config.builders import build_algorithm, build_network, build_rule
 from fedjax_act.config.checks import is_run_metric
@@ -15,7 +16,9 @@ from fedjax_act.config.options import Config, flag_of
 from fedjax_act.config.user_code import UserCode, blamed_on, is_reference
 from fedjax_act.data.clients import Clients
 from fedjax_act.errors import InputError
+from fedjax_act.federated.algorithm import tables_of
 from fedjax_act.federated.classifier import classifier
+from fedjax_act.federated.freezing import split_frozen
 from fedjax_act.federated.rule import overrides
 from fedjax_act.nn.conv.native.build import kernel_choice
 from fedjax_act.nn.cost import Cost, count_cost
@@ -28,12 +31,13 @@ _NORMS = {"BatchNorm": "bn", "GroupNorm": "gn", "InstanceNorm": "gn"}
 _NORMS |= {"LayerNorm": "ln", "RMSNorm": "ln"}
 _LAYER_OPTIONS = ("gn_groups", "noise", "noise_variance", "noise_mode")
 _MODEL_OPTIONS = ("model", "model_args", "width", "norm", "pn_form")
-_METHOD_OPTIONS = ("algorithm", "algorithm_args", "optimizer", "keep_momentum")
+_METHOD_OPTIONS = ("algorithm", "algorithm_args", "optimizer", "keep_momentum", "freeze")
 
 
 class MethodTraits(NamedTuple):
     """What follows from a rule and an optimiser, whoever wrote them."""
 
+    trained_parameters: int
     server_bytes: int  # of the state, but for its tables
     client_bytes: int  # of one row of those
     personal: bool  # whether each client has a model of its own
@@ -42,6 +46,10 @@ class MethodTraits(NamedTuple):
 
 def model_cost(config: Config, image: Shape, classes: int, code: UserCode) -> Cost:
     return code.remembered(_cost_and_shapes, _model_alone(config), image, classes)[0]
+
+
+def model_shapes(config: Config, image: Shape, classes: int, code: UserCode) -> PyTree:
+    return code.remembered(_cost_and_shapes, _model_alone(config), image, classes)[1]
 
 
 def method_traits(config: Config, image: Shape, classes: int, code: UserCode) -> MethodTraits:
@@ -73,7 +81,8 @@ def settle_user_model(config: Config, image: Shape, classes: int, code: UserCode
     bare = replace(_model_alone(config), act=config.act)
     behaviour = code.remembered(_try_model, bare, image, classes)
     with blamed_on("--model", config.model):
-        refuse_still_statistics(behaviour)
+        if not config.init:  # Pretrained statistics may be meant to stay.
+            refuse_still_statistics(behaviour)
     code.doubts |= {f"--model {config.model}: {doubt}": None for doubt in behaviour.doubts}
     found = _own_norm(bare, behaviour)
     form_given = config.pn_form != Config.pn_form
@@ -120,7 +129,9 @@ def _try_method(config: Config, image: Shape, classes: int, code: UserCode) -> M
     hyperparameters, model = hyperparameters_of(config), _network(config, image, classes, code)
     rule = build_rule(config, hyperparameters, code)
     algorithm = build_algorithm(config, hyperparameters, classifier(model), code)
-    _, variables = code.remembered(_cost_and_shapes, _model_alone(config), image, classes)
+    variables = model_shapes(config, image, classes, code)
+    with blamed_on("--freeze", " ".join(config.freeze)):
+        trained = split_frozen(variables, config.freeze)[0]
 
     def train_round(state: Any) -> PyTree:
         count = config.batch_size
@@ -141,8 +152,9 @@ def _try_method(config: Config, image: Shape, classes: int, code: UserCode) -> M
             for name in filter(is_run_metric, info.metrics):
                 raise InputError(f"it logs {name!r}, as every run does. Choose another name.")
     return MethodTraits(
+        trained_parameters=optax.tree.size(trained["params"]),
         server_bytes=_bytes(state.variables, state.server_optimizer_state, state.server_memory),
-        client_bytes=_bytes(state.client_optimizer_state, state.client_memory),
+        client_bytes=_bytes(tables_of(state)),
         personal=overrides(rule, "personalize"),
         whole_batch=is_reference(config.algorithm) and overrides(rule, "local_loss"),
     )

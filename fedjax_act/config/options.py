@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 from fedjax_act.config import checks
 from fedjax_act.config.algorithms import ALGORITHMS, Method, method_of
 from fedjax_act.config.arguments import Arguments, check_arguments, check_taken
 from fedjax_act.config.optimizers import OPTIMIZERS, SCHEDULES
-from fedjax_act.config.partitions import PARTITIONS
+from fedjax_act.config.partitions import PARTITIONS, check_partition
 from fedjax_act.config.user_code import is_reference
+from fedjax_act.data.sources.arrays import check_sample_shape
 from fedjax_act.data.sources.layouts import check_layout
 from fedjax_act.data.sources.registry import (
     NAMED_DATASETS,
@@ -36,6 +37,7 @@ REGISTRIES: dict[str, Mapping[str, Any]] = {
     "lr_schedule": SCHEDULES,
     "partition": PARTITIONS,
 }
+FEEDS = ("auto", "device", "host")
 
 
 class Role(enum.Enum):
@@ -63,6 +65,11 @@ def _choice(default: str, choices: Any, help: str) -> Any:
 def _choice_or_own(default: str, choices: Any, help: str) -> Any:
     listed = f"{help}: {', '.join(choices)}, or your own as module:attribute."
     return option(default, checks.named_or_imported(choices), listed)
+
+
+def _column(kind: str) -> Any:
+    help = f"A table's column of {kind}. Left out: the one with a usual name."
+    return option(None, checks.optional(checks.name), help)
 
 
 def _for_owners(name: str, help: str) -> str:
@@ -112,11 +119,21 @@ class Config:
     gn_groups: int = option(4, checks.whole(), "GroupNorm's groups.")
     gelu: str = _choice("tanh", ("tanh", "erf"), "GeLU's form")
     resnet_act: str = _choice("everywhere", ("everywhere", "stem"), "Where a ResNet uses --act")
+    init: str | None = option(
+        None,
+        checks.optional(checks.path),
+        "Start from these weights: a run's folder, a .safetensors file or hf:REPO.",
+        Role.HOST,
+    )
+    freeze: tuple[str, ...] = option(
+        (), checks.patterns, "Layers that do not train, as in conv1 'layer1*'. '!head' thaws one."
+    )
 
     dataset: str = option(
         "cifar10",
         check_source,
-        f"{', '.join(NAMED_DATASETS)}, tfds:NAME, an .npz or a folder of images.",
+        f"{', '.join(NAMED_DATASETS)}, tfds:NAME, an .npz, a .csv or .parquet table, or a "
+        "folder of images, of tables or of LEAF's files.",
     )
     data_dir: str | None = option(
         None,
@@ -132,6 +149,17 @@ class Config:
         checks.optional(check_layout),
         "What each level of image folders is, as in split/client/class. Left out: found.",
     )
+    sample_shape: str | None = option(
+        None,
+        checks.optional(check_sample_shape),
+        "What a file's rows of numbers are: 25 for features, 28x28 or 32x32x3. Left out: found.",
+    )
+    input_columns: tuple[str, ...] = option(
+        (), checks.each(checks.name), "A table's column of images, or those of its features."
+    )
+    label_column: str | None = _column("labels")
+    client_column: str | None = _column("clients")
+    split_column: str | None = _column("splits")
     validation: float = option(
         0.0,
         checks.below_one,
@@ -146,7 +174,11 @@ class Config:
 
     clients: int = option(100, checks.whole(), "Clients in the federation.")
     participation: float = option(0.2, checks.fraction, "The share of clients in each round.")
-    partition: str = _choice("dirichlet", PARTITIONS, "How the data is divided")
+    partition: str = option(
+        "dirichlet",
+        check_partition,
+        f"How the data is divided: {', '.join(PARTITIONS)}, or as a .json file says.",
+    )
     alpha: float = option(
         0.1,
         checks.positive,
@@ -155,6 +187,9 @@ class Config:
     )
     classes_per_client: int = option(
         2, checks.whole(), _for_owners("classes_per_client", "A client's classes")
+    )
+    shards_per_client: int = option(
+        2, checks.whole(), _for_owners("shards_per_client", "A client's shards")
     )
     min_client_size: int = option(1, checks.whole(), "The fewest images that a split gives anyone.")
 
@@ -265,6 +300,12 @@ class Config:
         "Images in one piece of a batch. None: by device.",
         Role.NEUTRAL,
     )
+    feed: str = option(
+        "auto",
+        checks.one_of(FEEDS),
+        f"Where the data and the clients' state stay: {', '.join(FEEDS)}.",
+        Role.NEUTRAL,
+    )
     precision: str = _choice("float32", ("float32", "bfloat16"), "The type of the computation")
     matmul_precision: str = _choice(
         "default", ("default", "highest"), "Whether an accelerator may round float32 products"
@@ -305,6 +346,8 @@ class Config:
         return f"{self.model} with {self.act}{norm} on {Path(self.dataset).name}: {training}"
 
     def describe_split(self) -> str:
+        if self.has_split_file:
+            return f"split by {Path(self.partition).name}"
         return PARTITIONS[self.partition].description.format_map(vars(self))
 
     @property
@@ -322,12 +365,17 @@ class Config:
 
     @property
     def has_natural_clients(self) -> bool:
-        return PARTITIONS[self.partition].natural
+        return not self.has_split_file and PARTITIONS[self.partition].natural
+
+    @property
+    def has_split_file(self) -> bool:
+        return self.partition not in PARTITIONS
 
     @property
     def follows_data_or_code(self) -> bool:
         """Whether some options are known only once the data and the user's code are loaded."""
-        return self.has_natural_clients or is_reference(self.model) or is_reference(self.algorithm)
+        own_clients = self.has_natural_clients or self.has_split_file
+        return own_clients or is_reference(self.model) or is_reference(self.algorithm)
 
     @property
     def schedule_spans_run(self) -> bool:
@@ -355,7 +403,7 @@ class Config:
 OPTION_CHECKS = {declared.name: declared.metadata["check"] for declared in fields(Config)}
 OPTIONS = tuple(OPTION_CHECKS)
 LIST_OPTIONS = tuple(
-    declared.name for declared in fields(Config) if declared.type == tuple[int, ...]
+    declared.name for declared in fields(Config) if get_origin(declared.type) is tuple
 )
 
 

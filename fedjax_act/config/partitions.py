@@ -1,5 +1,6 @@
 """The ways to divide data among clients that `--partition` names."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fedjax_act.config import checks
 from fedjax_act.config.registry import Entry
 from fedjax_act.data.clients import Clients
 from fedjax_act.data.dataset import Dataset
@@ -14,7 +16,9 @@ from fedjax_act.data.partitions.by_class import class_dirichlet_split
 from fedjax_act.data.partitions.by_client import dirichlet_split
 from fedjax_act.data.partitions.few_classes import check_few_classes, few_classes_split
 from fedjax_act.data.partitions.natural import natural_split
+from fedjax_act.data.partitions.shards import check_shards, shard_split
 from fedjax_act.data.partitions.unskewed import iid_split, quantity_split
+from fedjax_act.errors import InputError, check_choice
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,11 @@ def _enough_classes(config: Any, dataset: Dataset) -> None:
     check_few_classes(labels, config.clients, config.classes_per_client, config.min_client_size)
 
 
+def _enough_for_shards(config: Any, dataset: Dataset) -> None:
+    samples = len(dataset.train["y"])
+    check_shards(samples, config.clients, config.shards_per_client, config.min_client_size)
+
+
 _SIZED = {"min_size": "min_client_size"}
 _SKEWED = {"alpha": "alpha", **_SIZED}
 PARTITIONS = {
@@ -62,6 +71,21 @@ PARTITIONS = {
         "{classes_per_client} classes each",
         check=_enough_classes,
     ),
+    "shards": Partition(
+        Entry(shard_split, shards_per_client="shards_per_client", **_SIZED),
+        "{shards_per_client} shards each",
+        check=_enough_for_shards,
+    ),
     "quantity": Partition(Entry(quantity_split, **_SKEWED), "sizes skewed by alpha {alpha:g}"),
     "natural": Partition(Entry(_natural), "natural split", even=True, natural=True),
 }
+
+
+def check_partition(flag: str, value: Any) -> str:
+    """A file need not exist: a run's config must still open after it has moved."""
+    if isinstance(value, os.PathLike) or str(value).lower().endswith(".json"):
+        return checks.path(flag, value)
+    try:
+        return check_choice(flag, value, PARTITIONS)
+    except InputError as error:
+        raise InputError(f"{error} Your own goes in as FILE.json.") from None

@@ -35,7 +35,7 @@ def settle(config: Config, dataset: Dataset, code: UserCode) -> Config:
     if is_reference(config.algorithm):
         parameters = code.parameters("algorithm", config.algorithm)
         config = replace(config, algorithm_args=with_defaults(config.algorithm_args, parameters))
-    return _settle_clients(resolve(config), dataset)
+    return _settle_clients(resolve(config), dataset, code)
 
 
 def resolve(config: Config) -> Config:
@@ -52,14 +52,18 @@ def resolve(config: Config) -> Config:
     return config
 
 
-def _settle_clients(config: Config, dataset: Dataset) -> Config:
+def _settle_clients(config: Config, dataset: Dataset, code: UserCode) -> Config:
     """With the data's own number of clients, where it has them. Refuses an impossible split."""
+    if config.has_split_file:
+        return replace(
+            config, clients=len(code.split_file(config.partition).clients(dataset).sizes)
+        )
     if config.has_natural_clients:
         if "client" not in dataset.train:
             raise InputError(
                 f"--partition={config.partition} needs a client_id for each image, and "
-                f"{config.dataset} has none. Add that array to an .npz, or choose another "
-                "--partition."
+                f"{config.dataset} has none. Add that array to an .npz, name a table's "
+                "--client-column, or choose another --partition."
             )
         return replace(config, clients=int(dataset.train["client"].max()) + 1)
     if config.clients * config.min_client_size > (images := len(dataset.train["y"])):

@@ -5,7 +5,7 @@ import inspect
 import math
 import sys
 import traceback
-from collections.abc import Callable, Generator, Hashable
+from collections.abc import Callable, Generator, Hashable, Iterable
 from contextlib import contextmanager
 from functools import partial, reduce
 from pathlib import Path
@@ -17,6 +17,7 @@ from flax import nnx
 
 from fedjax_act.config.arguments import Arguments, check_taken, parameters_of
 from fedjax_act.config.fingerprint import fingerprint, is_library_file
+from fedjax_act.data.partitions.from_file import SplitFile, read_split_file
 from fedjax_act.errors import InputError
 from fedjax_act.federated.rule import Rule
 from fedjax_act.nn.activations import Activation
@@ -71,8 +72,17 @@ class UserCode:
         return UserCode, (self.objects, sent)
 
     def checksums(self, config: Any) -> dict[str, str]:
-        """Of the user's code in a config, by option. Ask before it runs, and changes any state."""
-        named = {name: getattr(config, name) for name in CODE_OPTIONS}
+        """Of the user's code and split, by option. Ask before the code runs, and changes state."""
+        code = self.code_checksums(config, CODE_OPTIONS)
+        if not config.has_split_file:
+            return code
+        return code | {"partition": self.split_file(config.partition).checksum}
+
+    def split_file(self, path: str) -> SplitFile:
+        return self.remembered(_read_split_file, path)
+
+    def code_checksums(self, config: Any, options: Iterable[str]) -> dict[str, str]:
+        named = {name: getattr(config, name) for name in options}
         named = {option: name for option, name in named.items() if is_reference(name)}
         for option, name in named.items():
             if name not in self._checksums:
@@ -120,7 +130,8 @@ class UserCode:
         if "rngs" not in parameters:
             kinds = nn.Module | nnx.Module
             return as_linen(self._make("model", reference, given, kinds, "Flax module"))
-        if norm := given.get("norm"):  # NNX makes a layer as `norm(features, rngs=rngs)`.
+        norm: Any = given.get("norm")
+        if norm:  # NNX makes a layer as `norm(features, rngs=rngs)`.
             given["norm"] = lambda *features, **rngs: nnx.bridge.ToNNX(norm())
         return FromNNX(lambda rngs: found(**given, rngs=rngs))
 
@@ -199,6 +210,10 @@ def blamed_on(flag: str, reference: str) -> Generator[None]:
         place = f" (line {own[-1].lineno} of {own[-1].filename})" if own else ""
         cause = str(error).partition("\n")[0]
         raise InputError(f"{flag} {reference}: {type(error).__name__}: {cause}{place}") from error
+
+
+def _read_split_file(path: str, code: UserCode) -> SplitFile:
+    return read_split_file(path)
 
 
 def _import(module: str) -> Any:

@@ -238,7 +238,10 @@ def sample(key: jax.Array, round: ArrayLike, clients: Clients, size: int) -> Coh
         >>> cohort.ids.shape, cohort.indices.shape
         ((2,), (2, 3))
     """
-    population = len(clients.sizes)
-    check_whole("the cohort's size", size, most=population)
-    ids = jax.random.choice(derive(key, Purpose.COHORT, round), population, (size,), replace=False)
-    return clients.cohort(jnp.sort(ids))
+    check_whole("the cohort's size", size, most=len(clients.sizes))
+    return clients.cohort(draw_ids(key, round, len(clients.sizes), size))
+
+
+def draw_ids(key: jax.Array, round: ArrayLike, population: int, size: int) -> jax.Array:
+    key = derive(key, Purpose.COHORT, round)
+    return jnp.sort(jax.random.choice(key, population, (size,), replace=False))

@@ -1,13 +1,12 @@
 """The one form in which every source delivers its samples."""
 
 import hashlib
-import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-_ALIGNMENT = 64  # bytes
+from fedjax_act.data.memory import ALIGNMENT, allocate
+
 _MOST_SHOWN = 100  # classes
 
 
@@ -27,6 +26,8 @@ class Dataset:
         held_out: Whether `test` was cut from the source because that had no test split. It is
             False for "digits", whose cut is built in.
         validation: A split for choosing settings, in the same form, or None.
+        in_train: For each row of the source's training split, whether it is in `train`. None if
+            all are. A `--partition` file counts the source's rows.
     """
 
     train: dict[str, np.ndarray]
@@ -35,6 +36,7 @@ class Dataset:
     client_names: tuple[str, ...] = ()
     held_out: bool = False
     validation: dict[str, np.ndarray] | None = None
+    in_train: np.ndarray | None = None
 
     @property
     def splits(self) -> dict[str, dict[str, np.ndarray]]:
@@ -100,23 +102,20 @@ def _feature_statistics(rows: np.ndarray) -> tuple[tuple[float, ...], tuple[floa
     return tuple(mean.tolist()), tuple(np.where(varies, deviation, 1).tolist())
 
 
-def empty_images(shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.ndarray:
-    """Allocates samples, aligned so that JAX on a CPU uses this memory and makes no copy."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+def in_train(dataset: Dataset) -> np.ndarray:
+    return np.ones(len(dataset.train["y"]), bool) if dataset.in_train is None else dataset.in_train
 
 
 def take_samples(samples: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    taken = empty_images((len(rows), *samples.shape[1:]), samples.dtype)
+    taken = allocate((len(rows), *samples.shape[1:]), samples.dtype)
     return np.take(samples, rows, axis=0, out=taken, mode="clip")  # This mode needs no buffer.
 
 
 def split(
     images: np.ndarray, labels: np.ndarray, owners: np.ndarray | None = None
 ) -> dict[str, np.ndarray]:
-    if images.ctypes.data % _ALIGNMENT or not images.flags.c_contiguous:
-        source, images = images, empty_images(images.shape, images.dtype)
+    if images.ctypes.data % ALIGNMENT or not images.flags.c_contiguous:
+        source, images = images, allocate(images.shape, images.dtype)
         images[...] = source
     clients = {} if owners is None else {"client": owners.astype(np.int32)}
     return {"x": images, "y": labels.astype(np.int32), **clients}

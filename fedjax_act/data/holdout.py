@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedjax_act.data.dataset import Dataset, split, take_samples
+from fedjax_act.data.dataset import Dataset, in_train, take_samples
 from fedjax_act.errors import InputError
 
 _SHARE = 0.2
@@ -35,10 +35,18 @@ def with_validation(dataset: Dataset, share: float) -> Dataset:
         return dataset if dataset.validation is None else replace(dataset, validation=None)
     if dataset.validation is not None:
         return dataset
-    x, y, owners = dataset.train["x"], dataset.train["y"], dataset.train.get("client")
-    held = held_out_rows(y, owners, share=share)
-    train, validation = (
-        split(take_samples(x, rows), y[rows], None if owners is None else owners[rows])
+    rest, held = carve(
+        dataset, held_out_rows(dataset.train["y"], dataset.train.get("client"), share=share)
+    )
+    return replace(rest, validation=held)
+
+
+def carve(dataset: Dataset, held: np.ndarray) -> tuple[Dataset, dict[str, np.ndarray]]:
+    """The data set without the training samples that `held` marks, and those as a split."""
+    train, part = (
+        {name: take_samples(array, rows) for name, array in dataset.train.items()}
         for rows in map(np.flatnonzero, (~held, held))
     )
-    return replace(dataset, train=train, validation=validation)
+    kept = in_train(dataset).copy()
+    kept[np.flatnonzero(kept)[held]] = False
+    return replace(dataset, train=train, in_train=kept), part

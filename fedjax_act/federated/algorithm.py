@@ -38,6 +38,13 @@ class State:
     client_memory: PyTree = None
 
 
+TABLES = ("client_optimizer_state", "client_memory")  # the fields with a row for each client
+
+
+def tables_of(state: State) -> dict[str, PyTree]:
+    return {name: getattr(state, name) for name in TABLES}
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class RoundInfo:

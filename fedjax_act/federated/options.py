@@ -1,6 +1,6 @@
 """The keyword options that every algorithm takes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Required, TypeAlias, TypedDict
 
@@ -37,6 +37,7 @@ class Keywords(TypedDict, total=False):
     micro_batch_size: int | None
     mesh: Mesh | None
     local_steps: int | None
+    freeze: Sequence[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +54,7 @@ class Options:
     micro_batch_size: int | None = None
     mesh: Mesh | None = None
     local_steps: int | None = None
+    freeze: Sequence[str] = ()
 
 
 def check_options(keywords: Keywords) -> Options:
@@ -72,6 +74,9 @@ def check_options(keywords: Keywords) -> Options:
             f'mesh must be a Mesh, such as jax.sharding.Mesh(jax.devices(), "clients"), '
             f"not {options.mesh!r}."
         )
+    freeze = (options.freeze,) if isinstance(options.freeze, str) else options.freeze
     return replace(
-        options, aggregation=check_choice("aggregation", options.aggregation, AGGREGATIONS)
+        options,
+        freeze=freeze,
+        aggregation=check_choice("aggregation", options.aggregation, AGGREGATIONS),
     )

@@ -20,6 +20,7 @@ from fedjax_act.federated.aggregation import (
     weighted_mean,
 )
 from fedjax_act.federated.algorithm import Algorithm, RoundInfo, State
+from fedjax_act.federated.freezing import with_frozen
 from fedjax_act.federated.local import (
     LocalState,
     LocalTraining,
@@ -57,13 +58,18 @@ def federate(
         raise InputError(f"rule must be an instance of a subclass of Rule, not {rule!r}.")
     if not (rate is None or callable(rate)):
         check_number("rate", rate, "above 0", lambda value: value > 0)
-    rounds = _Rounds(rule, loss, optimizer, rate, check_options(options))
-    return Algorithm(
-        init=rounds.init,
-        step=rounds.step,
-        client_models=rounds.client_models,
-        personal=rounds.personal,
-    )
+    checked = check_options(options)
+
+    def make(loss: Loss) -> Algorithm:
+        rounds = _Rounds(rule, loss, optimizer, rate, checked)
+        return Algorithm(
+            init=rounds.init,
+            step=rounds.step,
+            client_models=rounds.client_models,
+            personal=rounds.personal,
+        )
+
+    return with_frozen(make, loss, checked.freeze) if checked.freeze else make(loss)
 
 
 class _Outcome(NamedTuple):

@@ -19,19 +19,23 @@ class Cost:
     parameters: int
     features: int  # one image's outputs of all convolutions and linear layers
     operations: int  # of one image's forward pass, as if convolutions were direct
+    head: tuple[str, ...]  # the path of the last of those layers
 
 
 def count_cost(model: nn.Module, image_shape: tuple[int, ...]) -> tuple[Cost, PyTree]:
     """Also gives the shapes of the model's variables, which the same trace finds."""
     layers: list[tuple[int, int]] = []
+    paths: list[tuple[str, ...]] = [()]
 
     def count(layer: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         output = call(*args, **kwargs)
         if isinstance(layer, nn.Conv | nn.Dense):
             kernel = nn.meta.unbox(layer.get_variable("params", "kernel"))
             layers.append((output.size, math.prod(kernel.shape[:-1])))
+            paths.append(layer.path)
         elif isinstance(layer, Trace) and layer.fan_in:
             layers.append((output.size, layer.fan_in))
+            paths.append(layer.path)
         return output
 
     with around_layers(count):
@@ -43,5 +47,6 @@ def count_cost(model: nn.Module, image_shape: tuple[int, ...]) -> tuple[Cost, Py
         parameters=sum(leaf.size for leaf in jax.tree.leaves(shapes["params"])),
         features=sum(outputs for outputs, _ in layers),
         operations=sum(2 * outputs * fan_in for outputs, fan_in in layers),
+        head=paths[-1],
     )
     return cost, shapes

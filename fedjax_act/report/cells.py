@@ -53,6 +53,11 @@ class Cell:
         rounds = {seed: run.rounds_to(target) for seed, run in self.runs.items()}
         return {seed: round for seed, round in rounds.items() if round is not None}
 
+    def picked(self, metric: str) -> Interval:
+        """At the round that validation picks, over the finished runs that have one."""
+        values = (run.at_picked_round(metric) for run in self.finished.values())
+        return interval([value for value in values if value is not None])
+
     def across_clients(self, metric: str) -> Interval:
         """At the last round, over the finished runs that measured it."""
         values = [100 * run.curves[metric][-1] for run in self.finished.values()]
@@ -112,8 +117,9 @@ def gather(records: list[Record], damaged: list[str]) -> Study:
     cells = sorted(by_setting.values(), key=lambda cell: [rank(a, cell.setting[a]) for a in axes])
     followers = [name for name in differing(settings) if name not in axes]
     doubts = [
-        f"The runs of {name} come from {len(codes)} versions of its code, which are kept apart."
-        for (_, name), codes in versions.items()
+        f"The runs of {name} come from {len(codes)} versions of its "
+        f"{'code' if option in CODE_OPTIONS else 'content'}, which are kept apart."
+        for (option, name), codes in versions.items()
         if len(codes) > 1
     ]
     if news := describe_versions([run.versions for run in records]):
@@ -124,11 +130,12 @@ def gather(records: list[Record], damaged: list[str]) -> Study:
 
 
 def _code_of(run: Record) -> Iterator[tuple[str, str, str]]:
-    """Each option that names the user's code, that name, and a short form of its checksums."""
-    for option in CODE_OPTIONS:
-        if is_reference(name := getattr(run.config, option)):
+    """Each option that names the user's code or file, that name, and its checksums in short."""
+    for option in (*CODE_OPTIONS, "init", "partition"):
+        name, is_code = getattr(run.config, option), option in CODE_OPTIONS
+        if is_reference(name) if is_code else option in run.checksums:
             short = "+".join(checksum[:6] for checksum in run.checksums.get(option, ()))
-            yield option, name, f"code {short or 'unknown'}"
+            yield option, name, f"{'code' if is_code else 'content'} {short or 'unknown'}"
 
 
 def _data_of(run: Record) -> str:

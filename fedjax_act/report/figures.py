@@ -13,7 +13,14 @@ from fedjax_act.report.axes import LAYERS, describe
 from fedjax_act.report.cells import Cell, Study, group
 from fedjax_act.storage.partition_file import read_class_counts
 
-_SPLIT_OPTIONS = ("dataset", "partition", "clients", "alpha", "classes_per_client")
+_SPLIT_OPTIONS = (
+    "dataset",
+    "partition",
+    "clients",
+    "alpha",
+    "classes_per_client",
+    "shards_per_client",
+)
 _NETWORK_OPTIONS = ("dataset", "model", "width", "norm")
 
 

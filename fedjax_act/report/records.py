@@ -14,7 +14,7 @@ from fedjax_act.storage import resume, run_folder
 from fedjax_act.storage.saved_config import read_config
 
 CLIENT_METRICS = tuple(f"client_accuracy_{name}" for name in ("mean", "deviation", "worst_tenth"))
-METRICS = ("test_accuracy", "test_loss", "train_loss", *CLIENT_METRICS)
+METRICS = ("test_accuracy", "test_loss", "train_loss", "validation_accuracy", *CLIENT_METRICS)
 _ROUNDING = 1e-7  # Accuracies are float32, in which 9 of 10 is less than 0.9.
 _STATUSES = ("finished", "stopped", "diverged", "interrupted", "failed")
 
@@ -41,6 +41,16 @@ class Record:
         """The first tested round with at least this accuracy, from 0 to 1."""
         reached = np.flatnonzero(self.curves["test_accuracy"] >= target - _ROUNDING)
         return int(reached[0]) + 1 if len(reached) else None
+
+    @property
+    def picked_round(self) -> int | None:
+        """The first with the best validation accuracy."""
+        validated = self.curves["validation_accuracy"]
+        return None if np.isnan(validated).all() else int(np.nanargmax(validated)) + 1
+
+    def at_picked_round(self, metric: str) -> float | None:
+        """In per cent."""
+        return self.picked_round and 100 * float(self.curves[metric][self.picked_round - 1])
 
     def accuracy(self, which: str) -> float | None:
         """The "final" or "best" one so far, in per cent."""

@@ -12,6 +12,7 @@ from fedjax_act.report.records import CLIENT_METRICS
 
 _MOST_COLUMNS, _LEAST_FILLED = 5, 0.75
 _MAIN_OPTIONS = ("dataset", "model", "algorithm", "act", "norm", "clients", "partition", "rounds")
+_PICKED = {"picked_validation": "validation_accuracy", "picked": "test_accuracy"}
 _UNDECIDED = "cannot tell"
 _BETWEEN = {
     "act": "between activations",
@@ -37,7 +38,7 @@ def text_tables(study: Study, differences: list[Difference], target: float | Non
     tables = [*_accuracy(study), *_differences(study, differences)]
     if target is not None:
         tables += _rounds_to(study, target), *_rounds_saved(study, differences, target)
-    tables += _across_clients(study), _published(study)
+    tables += _picked(study), _across_clients(study), _published(study)
     tables += _not_counted(study), _doubts(study), _followers(study), _subject(study)
     return [table for table in tables if table.rows]
 
@@ -51,6 +52,8 @@ def number_tables(
     targets = [] if target is None else [target]
     to_target = [f"rounds_to_target_{name}" for _ in targets for name in (*statistics, "seeds")]
     guessing = any(cell.at_chance for cell in study.cells)
+    validated = any(run.picked_round for cell in study.cells for run in cell.runs.values())
+    picked = _PICKED if validated else {}
     several = any(each.baselines_own(axes) for each in differences)
 
     def plain(value: Any) -> Any:
@@ -71,6 +74,7 @@ def number_tables(
             others - diverged,
             *rounds,
             *[cell.at_chance] * guessing,
+            *(value for metric in picked.values() for value in cell.picked(metric)[:2]),
         ]
 
     def of_difference(each: Difference) -> list[Any]:
@@ -85,6 +89,8 @@ def number_tables(
         [run.name, *place(cell), seed, run.status, run.rounds, *map(run.accuracy, ACCURACIES)]
         + [run.rounds_to(each) for each in targets]
         + [int(run.at_chance)] * guessing
+        + [run.picked_round] * validated
+        + [run.at_picked_round(metric) for metric in picked.values()]
         for cell in study.cells
         for seed, run in sorted(cell.runs.items())
     ]
@@ -93,14 +99,18 @@ def number_tables(
     chance = ["at_chance"] * guessing
     contents = {
         "report.csv": (
-            [*axes, *numbers, "seeds", "diverged", "unfinished", *to_target, *chance],
+            [*axes, *numbers, "seeds", "diverged", "unfinished", *to_target, *chance]
+            + [f"{name}_{statistic}" for name in picked for statistic in statistics],
             list(map(of_cell, study.cells)),
         ),
         "report-differences.csv": (
             [*axes, "compared", "baseline", *numbers, *pairs, *to_target],
             list(map(of_difference, differences)),
         ),
-        "report-runs.csv": (["folder", *axes, *of_runs, *chance], runs),
+        "report-runs.csv": (
+            ["folder", *axes, *of_runs, *chance, *["picked_round"] * validated, *picked],
+            runs,
+        ),
     }
     return {name: Table(name, "", *content) for name, content in contents.items()}
 
@@ -219,6 +229,21 @@ def _sides(study: Study, each: Difference) -> list[str]:
 
 def _ahead(study: Study, each: Difference, lead: Interval, better: int) -> str:
     return _sides(study, each)[better * (lead.mean or 0) < 0] if lead.excludes_zero else _UNDECIDED
+
+
+def _picked(study: Study) -> Table:
+    down = study.axes or ["act"]
+    rows = [
+        [*_place(cell, down), *(each.text() for each in intervals), str(intervals[0].seeds)]
+        for cell in study.cells
+        if (intervals := [cell.picked(metric) for metric in _PICKED.values()])[0].seeds
+    ]
+    note = (
+        "Accuracy in per cent at each run's best round on the validation split. Choose settings "
+        "by the first column, and report the second."
+    )
+    header = [*down, "Validation", "Test", "Seeds"]
+    return Table("At the round that validation picks", note, header, rows)
 
 
 def _across_clients(study: Study) -> Table:

@@ -2,7 +2,8 @@
 
 Those of `--keep-rounds` go into `checkpoints/kept`, from which nothing is ever removed.
 Optimisers' and algorithms' states are stored as numbered leaves, so no class is in the format.
-From format 2 on, `contents.json` gives those their names.
+From format 2 on, `contents.json` gives those their names, the clients' tables may have rows only
+for `client_ids`, and a large table is an `.npy` file, which is mapped and not loaded.
 """
 
 import logging
@@ -19,9 +20,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from fedjax_act.errors import InputError
-from fedjax_act.federated.algorithm import State
+from fedjax_act.federated.algorithm import TABLES, State, tables_of
+from fedjax_act.storage.client_rows import CompactState, with_tables
 from fedjax_act.storage.contents import CONTENTS, checksums, encode, leaf_names, read_contents
 from fedjax_act.storage.run_folder import CHECKPOINTS, FORMAT_VERSION
 
@@ -31,6 +34,7 @@ _NUMBERED = {  # the stored name, and the field of `State`
     "server_memory": "server_memory",
     "client_memory": "client_memory",
 }
+_LARGE = 2**26  # bytes
 _KEPT, _UNFINISHED = "kept", "tmp"
 _MANIFEST, _PART = "manifest.ocdbt", "ocdbt.process_0"
 _PLAIN_NAME = re.compile(r"(?!.*\.__lock$)[\w .,=+~-]+")
@@ -91,10 +95,12 @@ def restore(path: Path, shapes: State) -> State:
         by_name = {name: leaves[str(number)] for number, name in enumerate(found)}
         structure = jax.tree.structure(getattr(shapes, field))
         fields[field] = structure.unflatten(by_name[name] for name in wanted)
-    state = replace(shapes, diverged=np.False_, **fields)
-    if _layout(_stored(state)) != _layout(_stored(shapes)):
+    state = replace(with_tables(shapes, None), diverged=np.False_, **fields)
+    ids = stored.get("client_ids")
+    any_rows = ids is not None or isinstance(shapes, CompactState)
+    if _layout(state, any_rows) != _layout(shapes, any_rows):
         raise _misfit(path, "their arrays differ in name or shape")
-    return state
+    return with_tables(state, tables_of(state), ids)
 
 
 _REMEDY = "Put back a good copy, or delete it and summary.json to train from the start."
@@ -130,11 +136,15 @@ def _stored(state: State) -> dict[str, Any]:
     for name, field in _NUMBERED.items():
         if leaves := jax.tree.leaves(getattr(state, field)):
             stored[name] = {str(number): leaf for number, leaf in enumerate(leaves)}
+    if isinstance(state, CompactState) and jax.tree.leaves(tables_of(state)):
+        stored["client_ids"] = state.client_ids
     return stored
 
 
-def _layout(stored: dict[str, Any]) -> Any:
-    return jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), stored)
+def _layout(state: State, any_rows: bool) -> Any:
+    tables = [(leaf.shape[any_rows:], leaf.dtype) for leaf in jax.tree.leaves(tables_of(state))]
+    rest = _stored(with_tables(state, None))
+    return tables, jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), rest)
 
 
 def _checkpointer() -> Any:
@@ -150,7 +160,24 @@ def _checkpointer() -> Any:
 def _load(path: Path) -> dict[str, Any]:
     unmerged = (path / _PART / _MANIFEST).exists() and not (path / _MANIFEST).exists()
     with (_merged if unmerged else _plainly_named)(path) as readable:
-        return _checkpointer().restore(readable)
+        stored = _checkpointer().restore(readable)
+    for file in path.glob("*.*.npy"):
+        group, number, _ = file.name.split(".")
+        stored.setdefault(group, {})[number] = np.load(file, mmap_mode="r", allow_pickle=False)
+    return stored
+
+
+def _store(path: Path, stored: dict[str, Any]) -> None:
+    def is_large(place: Any, leaf: np.ndarray) -> bool:
+        of_clients = _NUMBERED.get(place[0]) in TABLES
+        return of_clients and leaf.nbytes > _LARGE and leaf.dtype.isbuiltin == 1
+
+    leaves: dict[Any, Any] = flatten_dict(stored)
+    large = {place: leaves.pop(place) for place in [*leaves] if is_large(place, leaves[place])}
+    with _plainly_named(path) as plain:
+        _checkpointer().save(plain, unflatten_dict(leaves) if large else stored)
+    for (group, number), leaf in large.items():
+        np.save(path / f"{group}.{number}.npy", leaf)
 
 
 @contextmanager
@@ -216,8 +243,7 @@ def _write(path: Path, state: State, options: dict[str, Any] | None) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         _discard_drafts(path)
-        with _plainly_named(draft) as plain:
-            _checkpointer().save(plain, stored)
+        _store(draft, stored)
         contents = {"checksums": checksums(stored), "names": names, "options": options}
         (draft / CONTENTS).write_bytes(encode(contents))
         for written in (*draft.rglob("*"), draft):

@@ -44,7 +44,7 @@ def checksums(stored: PyTree) -> dict[str, str]:
 
 
 def encode(contents: dict[str, Any]) -> bytes:
-    return json.dumps({**contents, "checksum": _own_checksum(contents)}).encode()
+    return json.dumps({**contents, "checksum": own_checksum(contents)}).encode()
 
 
 def read_contents(checkpoint: Path) -> dict[str, Any] | None:
@@ -52,12 +52,12 @@ def read_contents(checkpoint: Path) -> dict[str, Any] | None:
     if not (checkpoint / CONTENTS).exists():
         return None
     contents = json.loads((checkpoint / CONTENTS).read_bytes())
-    if not isinstance(contents, dict) or contents.pop("checksum", 0) != _own_checksum(contents):
+    if not isinstance(contents, dict) or contents.pop("checksum", 0) != own_checksum(contents):
         raise ValueError(f"{CONTENTS} does not match its checksum")
     return contents
 
 
-def _own_checksum(contents: dict[str, Any]) -> str:
+def own_checksum(contents: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedjax_act.data.clients import Clients, class_counts, held_classes, holdings_of
-from fedjax_act.data.dataset import Dataset
+from fedjax_act.data.dataset import Dataset, in_train
 from fedjax_act.storage.run_folder import PARTITION, write_atomically
 
 _SMALL_TABLE = 100_000  # counts
@@ -23,7 +23,7 @@ def write_partition(folder: Path, clients: Clients, dataset: Dataset, natural: b
         content["held_classes"] = held_classes(clients, labels)
     if natural:
         content["client_names"] = dataset.client_names[: shape[0]]
-    content["rows"] = holdings_of(clients)
+    content["rows"] = list(map(np.flatnonzero(in_train(dataset)).take, holdings_of(clients)))
     text = json.dumps(content, separators=(",", ":"), default=np.ndarray.tolist)
     write_atomically(folder / PARTITION, f"{text}\n".encode())
 

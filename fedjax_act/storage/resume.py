@@ -93,17 +93,22 @@ def check_code(folder: Path, saved: SavedConfig, now: dict[str, str], insist: bo
     """Refuses code that has been edited, unless the user insists. Gives what to warn of."""
     doubts = []
     for option, checksum in now.items():
-        name = getattr(saved.config, option)
+        name = describe_own(option, getattr(saved.config, option))
         if option not in saved.checksums:
-            doubts.append(f"the code of {name} is not recorded, so an edit to it goes unnoticed.")
+            doubts.append(f"{name} is not recorded, so an edit to it goes unnoticed.")
         elif saved.checksums[option][-1] != checksum:
             if not insist:
                 raise InputError(
-                    f"The code of {name} has changed since the run in {folder} was trained. Put "
-                    "it back, name a new --out, or add --allow-changed-code."
+                    f"{name[0].upper()}{name[1:]} has changed since the run in {folder} was "
+                    "trained. Put it back, name a new --out, or add --allow-changed-code."
                 )
-            doubts.append(f"the code of {name} has changed since it trained.")
+            doubts.append(f"{name} has changed since it trained.")
     return doubts
+
+
+def describe_own(option: str, name: str) -> str:
+    """What a checksum of `config.json` is of."""
+    return f"the {'code' if option in CODE_OPTIONS else 'content'} of {name}"
 
 
 def _changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:

@@ -50,6 +50,7 @@ def plan_runs(
     loaded: dict[Any, tuple[Dataset, str]] = {}
     distinct: dict[Config, tuple[Point, Experiment, RunCost]] = {}
     idle: dict[str, list[bool]] = defaultdict(list)
+    notes: dict[str | None, None] = {}
     for point in points:
         if _source(config := point.config) not in loaded:
             dataset = load_data(config, code, messages.tell)
@@ -61,6 +62,7 @@ def plan_runs(
             fitted = with_model_for(dataset, config, point.given)
             experiment = build_experiment(fitted, dataset, code=code)
             check_memory(cost := count_run_cost(experiment), memory)
+            notes[experiment.start.note] = None
         except InputError as error:
             message = f"The run {describe(point.place) or 'cannot start: '}{error}"
             raise InputError(message) from error.__cause__
@@ -69,6 +71,8 @@ def plan_runs(
         for name in point.given:
             overruled = getattr(experiment.config, name) != getattr(config, name)
             idle[name].append(name in ignored or (overruled and name in _OVERRULED))
+    for note in filter(None, notes):
+        messages.say(note)
     _say_idle(idle, len(points) - len(distinct), messages)
 
     wanted = {each.config: loaded[_source(each.config)][1] for _, each, _ in distinct.values()}
@@ -81,7 +85,7 @@ def plan_runs(
         ended = saved is not None and has_ended(folder, saved.config, config)
         if saved is not None:
             resume.check_unedited(folder, saved.config)
-            now = experiment.checksums
+            now = {**experiment.checksums, **experiment.start.checksums}
             doubts |= dict.fromkeys(resume.check_code(folder, saved, now, allow_changed_code))
             if news := describe_versions([saved.versions, versions()]):
                 doubts[f"{out} has runs of other versions: {news}."] = None

@@ -15,6 +15,7 @@ from fedjax_act.errors import InputError
 from fedjax_act.federated.algorithm import RoundInfo, State
 from fedjax_act.federated.loss import Variables
 from fedjax_act.storage import checkpoints, resume, run_folder
+from fedjax_act.storage.client_rows import compact
 from fedjax_act.storage.lock import FolderLock
 from fedjax_act.storage.partition_file import write_partition
 from fedjax_act.storage.saved_config import read_config
@@ -28,6 +29,7 @@ from fedjax_act.training.signals import signals_deferred
 from fedjax_act.training.trackers import trackers_of
 
 Line = dict[str, Any]
+_WORK_PER_SAVE = 5  # A state of many gigabytes is saved less often, so that most time trains.
 
 
 class TrainedRound(NamedTuple):
@@ -64,7 +66,7 @@ class Run:
         self._compiled, self._lock, config = compiled, lock, experiment.config
         self._callbacks = [*callbacks, *trackers_of(config, callbacks)]
         self._started: list[Callback] = [Curves(config.title())]
-        self._stop_asked = False
+        self._stop_asked, self._save_seconds = False, 0.0
         self._preset, self._tuning = preset, compiled.tuning
         self._compiled_before, self._saved_at = compiled.compile_seconds, time.monotonic()
 
@@ -72,12 +74,18 @@ class Run:
         path = checkpoints.newest(self.folder)
         self._restored = path and checkpoints.restore(path, compiled.state_shapes())
         self.rounds_done = int(self._restored.round) if self._restored else 0
-        if len(run_folder.read_metrics(self.folder, self.rounds_done)) < self.rounds_done:
+        lines = run_folder.read_metrics(self.folder, self.rounds_done)
+        if len(lines) < self.rounds_done:
             raise InputError(
                 f"{self.folder / run_folder.METRICS} has fewer rounds than the checkpoint. "
                 "Put back a whole copy."
             )
-        self._earlier_code = read_config(self.folder).checksums if self.rounds_done else {}
+        self._drawn = {client for line in lines for client in line["clients"]}
+        if path:
+            earlier = read_config(self.folder).checksums.items()
+            self._earlier_code = {o: each for o, each in earlier if lines or o == "init"}
+        else:
+            self._earlier_code = {o: [each] for o, each in experiment.start.checksums.items()}
         self._options = resume.fixed_options(config)
         with signals_deferred():
             (self.folder / run_folder.SUMMARY).unlink(missing_ok=True)
@@ -89,7 +97,8 @@ class Run:
 
     def start(self) -> None:
         state = self._restored or self._compiled.initial_state(self.experiment)
-        self.lane, self._restored = self._compiled.to_devices(state, self.experiment.inputs), None
+        inputs, rounds = self.experiment.inputs, self.experiment.config.rounds
+        self.lane, self._restored = self._compiled.to_devices(state, inputs, rounds), None
         for callback in self._callbacks:
             callback.on_start(self._progress(self.rounds_done, {}))
             self._started.append(callback)
@@ -103,6 +112,7 @@ class Run:
             (trained.info, trained.scores, state.diverged)
         )
         line = _line(round, info, trained.seconds)
+        self._drawn.update(line["clients"])
         reason = None
         if diverged:
             reason = f"In round {round}, {_not_finite(line.get('diverged_clients', []))}."
@@ -122,7 +132,7 @@ class Run:
             run_folder.append_metrics(self.folder, line)
             if reason is None:
                 if round in config.keep_rounds:
-                    checkpoints.keep(self.folder, self._compiled.to_host(state), self._options)
+                    checkpoints.keep(self.folder, self._storable(state), self._options)
                 self.lane, self.rounds_done = (state, self.lane[1]), round
         for callback in self._started:
             callback.on_record(replace(progress, metrics={**line}))
@@ -130,7 +140,9 @@ class Run:
             self._end("diverged" if reason else "finished", reason)
         elif self._stop_asked:
             self._end("stopped", f"A callback stopped the run after round {round}.")
-        elif time.monotonic() - self._saved_at >= config.checkpoint_seconds:
+        elif not config.checkpoint_seconds or time.monotonic() - self._saved_at >= max(
+            config.checkpoint_seconds, _WORK_PER_SAVE * self._save_seconds
+        ):
             self._save()
 
     def abort(self, error: BaseException) -> None:
@@ -171,12 +183,17 @@ class Run:
             self._save()
             self._close(status, reason)
 
+    def _storable(self, state: State) -> State:
+        return compact(self._compiled.to_host(state), self._drawn)
+
     def _save(self) -> None:
         if hasattr(self, "lane"):
+            started = time.monotonic()
             with signals_deferred():
                 run_folder.sync_metrics(self.folder)
-                checkpoints.save(self.folder, self._compiled.to_host(self.lane[0]), self._options)
+                checkpoints.save(self.folder, self._storable(self.lane[0]), self._options)
             self._saved_at = time.monotonic()
+            self._save_seconds = self._saved_at - started
 
     def _close(self, status: str, reason: str | None) -> None:
         self.status, self.reason = status, reason

@@ -14,11 +14,15 @@ from fedjax_act.analysis.distance import layer_of, weight_distances
 from fedjax_act.analysis.features import Distribution, feature_distribution
 from fedjax_act.analysis.landscape import landscape_directions, loss_landscape
 from fedjax_act.analysis.similarity import alignments, layer_grams
+from fedjax_act.data.clients import draw_ids
 from fedjax_act.data.dataset import Dataset
+from fedjax_act.data.feed import CohortFeed
 from fedjax_act.errors import InputError, suggestion
+from fedjax_act.federated.algorithm import State
 from fedjax_act.federated.classifier import evaluate
 from fedjax_act.nn.adapter import initialize
 from fedjax_act.storage import checkpoints, resume
+from fedjax_act.storage.client_rows import rows_of, with_tables
 from fedjax_act.storage.saved_config import SavedConfig
 from fedjax_act.training.compiled import CompiledRound
 from fedjax_act.training.experiment import build_experiment
@@ -43,7 +47,8 @@ class CheckpointAnalysis:
         self.folder, self._seed = folder, seed
         neutral = dict.fromkeys(("client_chunk", "eval_batch_size"))  # They suited another device.
         try:
-            self.experiment = build_experiment(replace(saved.config, **neutral), dataset)
+            config = replace(saved.config, feed="host", **neutral)
+            self.experiment = build_experiment(config, dataset)
         except InputError as error:
             raise InputError(
                 f"The run in {folder} cannot be rebuilt from here. Work from the folder in which "
@@ -56,10 +61,9 @@ class CheckpointAnalysis:
         self._model = self.experiment.model(self.experiment.inputs.hyperparameters)
 
     def restore(self, path: Path) -> None:
-        compiled = CompiledRound(self.experiment)
-        stored = checkpoints.restore(path, compiled.state_shapes())
-        self._state, self._inputs = compiled.to_devices(stored, self.experiment.inputs)
-        self.round = int(stored.round)
+        self._stored = checkpoints.restore(path, self._shapes)
+        self._state = jax.device_put(with_tables(self._stored, None))
+        self.round = int(self._stored.round)
 
     def class_images(self, name: str | None, count: int) -> tuple[str, np.ndarray]:
         """A class, by its name or else its number, and up to `count` of its test images."""
@@ -82,11 +86,13 @@ class CheckpointAnalysis:
 
     def train_clients(self, count: int) -> tuple[list[int], PyTree]:
         """Their ids, and their stacked models on the host."""
-        count = min(count, self.experiment.config.clients)
-        train = jax.jit(partial(self.experiment.client_models, count=count))
-        result = train(self._state, self._inputs, self.experiment.dataset.train)
-        ids, models = jax.device_get(jax.block_until_ready(result))
-        return ids.tolist(), models
+        experiment, key = self.experiment, jax.random.wrap_key_data(self._state.key)
+        clients = experiment.config.clients
+        ids = np.asarray(draw_ids(key, self.round, clients, min(count, clients)))
+        feed = CohortFeed(experiment.dataset.train, experiment.inputs.clients, len(ids))
+        state = with_tables(replace(self._state, key=key), rows_of(self._stored, ids, clients))
+        models = jax.jit(experiment.client_models)(state, *feed.gather(ids))
+        return ids.tolist(), jax.device_get(jax.block_until_ready(models))
 
     def similarity(self, models: PyTree, images: int, advance: Advance) -> Findings:
         subset, grams = self._test_subset(images)["x"], []
@@ -129,6 +135,10 @@ class CheckpointAnalysis:
             "range": strict(np.ptp(losses)),
             "loss": strict(losses),
         }
+
+    @cached_property
+    def _shapes(self) -> State:
+        return CompiledRound(self.experiment).state_shapes()
 
     @cached_property
     def _histogram(self) -> Callable[..., Distribution]:

@@ -1,8 +1,8 @@
 """From a config and a data set to the pure functions of one run."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
-from flax.traverse_util import flatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
 from fedjax_act.config.builders import (
@@ -20,24 +20,25 @@ from fedjax_act.config.builders import (
     standardization,
 )
 from fedjax_act.config.hyperparameters import Hyperparameters, hyperparameters_of
-from fedjax_act.config.model_check import MethodTraits, method_traits, model_cost
+from fedjax_act.config.model_check import MethodTraits, method_traits, model_cost, model_shapes
 from fedjax_act.config.options import Config
 from fedjax_act.config.settle import settle
-from fedjax_act.config.user_code import UserCode
+from fedjax_act.config.user_code import UserCode, blamed_on
 from fedjax_act.data.augment import Augment, crop_and_flip
-from fedjax_act.data.clients import Clients, sample
+from fedjax_act.data.clients import Clients, Cohort, draw_ids
 from fedjax_act.data.dataset import Dataset, checksum
 from fedjax_act.data.sources.registry import read_dataset
 from fedjax_act.federated.algorithm import Algorithm, RoundInfo, State
 from fedjax_act.federated.calibration import calibrate
-from fedjax_act.federated.classifier import classifier, evaluate_by_class, residuals
+from fedjax_act.federated.classifier import classifier, evaluate, evaluate_by_class, residuals
 from fedjax_act.keys import Purpose, derive
 from fedjax_act.nn.adapter import initialize
 from fedjax_act.nn.conv.dispatch import convolution_method
 from fedjax_act.nn.cost import Cost
 from fedjax_act.nn.inputs import Standardized
+from fedjax_act.storage.weights import Weights, fit_weights, read_weights
 from fedjax_act.training import client_accuracy
-from fedjax_act.training.tuning import Tuning, tune
+from fedjax_act.training.tuning import Tuning, feeds_from_host, tune
 from fedjax_act.trees import PyTree, take_rows
 
 _RESIDUAL_SAMPLES = 5000
@@ -49,6 +50,12 @@ class RunInputs(NamedTuple):
     hyperparameters: Hyperparameters
     clients: Clients
     tests: client_accuracy.ClientTests
+
+
+class Start(NamedTuple):
+    weights: PyTree = None
+    checksums: Mapping[str, str] = {}
+    note: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,9 +73,23 @@ class Experiment:
 
     @cached_property
     def tuning(self) -> Tuning:
-        return self.given_tuning or tune(
-            self.config, self.cost, self.devices, self.traits.whole_batch
-        )
+        if self.given_tuning:
+            return self.given_tuning
+        tuning = tune(self.config, self.cost, self.devices, self.traits.whole_batch)
+        from_host = feeds_from_host(self.config, self.dataset, self.traits.client_bytes)
+        return replace(tuning, host_feed=from_host)
+
+    @cached_property
+    def start(self) -> Start:
+        """What `--init` gives. A run that has a checkpoint never asks."""
+        if not (source := self.config.init):
+            return Start()
+        shape, names = self.dataset.train["x"].shape[1:], self.dataset.class_names
+        shapes = model_shapes(self.config, shape, len(names), self.code)
+        with blamed_on("--init", source):
+            weights = self.code.remembered(_read_weights, source)
+            variables, note = fit_weights(weights, shapes, self.cost.head, names)
+        return Start(variables, {"init": weights.checksum}, note and f"--init {source}: {note}")
 
     @cached_property
     def data_checksum(self) -> str:
@@ -80,7 +101,7 @@ class Experiment:
 
     @cached_property
     def inputs(self) -> RunInputs:
-        clients = split_clients(self.config, self.dataset)
+        clients = split_clients(self.config, self.dataset, self.code)
         tests = client_accuracy.client_tests(
             self.config, self.dataset, clients, self.traits.personal
         )
@@ -93,43 +114,61 @@ class Experiment:
     def model(self, hyperparameters: Hyperparameters) -> Standardized:
         shape, classes = self.dataset.train["x"].shape[1:], len(self.dataset.class_names)
         network = build_network(self.config, hyperparameters, shape, classes, self.code)
-        return Standardized(network, *self._standardization)
+        return Standardized(network, *self.standardization)
 
-    def initial_state(self, key: jax.Array, inputs: RunInputs, data: PyTree) -> State:
-        model = self.model(inputs.hyperparameters)
-        variables = initialize(model, derive(key, Purpose.WEIGHTS), data["x"][:1])
-        with self._arithmetic():
-            variables = calibrate(model, variables, key, data, inputs.clients)
-        return self._algorithm(inputs.hyperparameters).init(
-            derive(key, Purpose.TRAINING), variables, clients=self.config.clients
-        )
+    def initial_state(
+        self, key: jax.Array, inputs: RunInputs, data: PyTree, weights: PyTree = None
+    ) -> State:
+        """`weights` are those of `start`. Fed from the host, the tables have a single row."""
+        model, first = self.model(inputs.hyperparameters), take_rows(data["x"], jnp.arange(1))
+        variables = initialize(model, derive(key, Purpose.WEIGHTS), first)
+        if weights:
+            variables = unflatten_dict(flatten_dict(variables) | flatten_dict(weights))
+        else:
+            with self._arithmetic():
+                variables = calibrate(model, variables, key, data, inputs.clients)
+        rows = 1 if self.tuning.host_feed else self.config.clients
+        algorithm = self._algorithm(inputs.hyperparameters)
+        return algorithm.init(derive(key, Purpose.TRAINING), variables, clients=rows)
+
+    def draw(self, key: jax.Array, round: jax.Array) -> jax.Array:
+        """The ids of a round's cohort."""
+        return draw_ids(key, round, self.config.clients, self.config.cohort_size)
 
     def round(self, state: State, inputs: RunInputs, data: PyTree) -> tuple[State, RoundInfo]:
-        cohort = sample(state.key, state.round, inputs.clients, self.config.cohort_size)
-        with self._arithmetic():
-            return self._algorithm(inputs.hyperparameters).step(state, data, cohort)
+        cohort = inputs.clients.cohort(self.draw(state.key, state.round))
+        return self.round_of(inputs.hyperparameters, state, data, cohort)
 
-    def client_models(self, state: State, inputs: RunInputs, data: PyTree, count: int) -> PyTree:
-        """The ids and models of `count` clients that train the next round."""
-        cohort = sample(state.key, state.round, inputs.clients, count)
+    def round_of(
+        self, hyperparameters: Hyperparameters, state: State, data: PyTree, cohort: Cohort
+    ) -> tuple[State, RoundInfo]:
         with self._arithmetic():
-            return cohort.ids, self._algorithm(inputs.hyperparameters).client_models(
-                state, data, cohort
-            )
+            return self._algorithm(hyperparameters).step(state, data, cohort)
 
-    def evaluate(
-        self, state: State, inputs: RunInputs, train: PyTree, test: PyTree
-    ) -> dict[str, jax.Array]:
+    def client_models(self, state: State, data: PyTree, cohort: Cohort) -> PyTree:
+        """The cohort's, once it has trained the next round."""
+        with self._arithmetic():
+            return self._algorithm(self.inputs.hyperparameters).client_models(state, data, cohort)
+
+    def evaluate(self, state: State, inputs: RunInputs, splits: PyTree) -> dict[str, jax.Array]:
         """What a tested round adds to its line of metrics."""
         with self._arithmetic():
-            return self._evaluate(state, inputs, train, test)
+            return self._evaluate(state, inputs, **splits)
 
     def _evaluate(
-        self, state: State, inputs: RunInputs, train: PyTree, test: PyTree
+        self,
+        state: State,
+        inputs: RunInputs,
+        train: PyTree,
+        test: PyTree,
+        validation: PyTree = None,
     ) -> dict[str, jax.Array]:
         model, size = self.model(inputs.hyperparameters), self.tuning.eval_batch_size
         scores, by_class = evaluate_by_class(model, state.variables, test, batch_size=size)
         metrics = {f"test_{name}": value for name, value in scores.items()}
+        if validation is not None:
+            scores = evaluate(model, state.variables, validation, batch_size=size)
+            metrics |= {f"validation_{name}": scores[name] for name in ("loss", "accuracy")}
         held, rows = inputs.tests
         if held is not None:
             mixed = client_accuracy.by_class_mix(held, by_class, self.config.clients)
@@ -156,7 +195,7 @@ class Experiment:
             yield
 
     @cached_property
-    def _standardization(self) -> tuple[tuple[float, ...], ...]:
+    def standardization(self) -> tuple[tuple[float, ...], ...]:
         return standardization(self.config, self.dataset)
 
     def _algorithm(self, hyperparameters: Hyperparameters) -> Algorithm:
@@ -184,6 +223,10 @@ class Experiment:
             sizes[f"residual_{symbol}_median"] = jnp.median(magnitudes)
             sizes[f"residual_{symbol}_max"] = magnitudes.max()
         return sizes
+
+
+def _read_weights(source: str, code: UserCode) -> Weights:
+    return read_weights(source)
 
 
 def load_data(

@@ -17,7 +17,8 @@ from fedjax_act.config.options import Config
 from fedjax_act.config.presets import with_model_for
 from fedjax_act.config.user_code import UserCode
 from fedjax_act.errors import InputError
-from fedjax_act.federated.algorithm import RoundInfo, State
+from fedjax_act.federated.algorithm import RoundInfo, State, tables_of
+from fedjax_act.storage.client_rows import with_tables
 from fedjax_act.training.cluster import Cluster
 from fedjax_act.training.compiled import CompiledRound, Lane
 from fedjax_act.training.device import visible_mesh
@@ -43,10 +44,18 @@ class _SharedRound(CompiledRound):
         self._cluster, self._signals = cluster, signals
         super().__init__(experiment, notify=notify)
 
-    def to_devices(self, state: State, inputs: RunInputs) -> Lane:
+    def to_devices(self, state: State, inputs: RunInputs, rounds: int | None = None) -> Lane:
         self._meet()
-        leads = self._cluster.number == 0
-        return super().to_devices(*multihost_utils.broadcast_one_to_all((state, inputs), leads))
+        leads, ids = self._cluster.number == 0, getattr(state, "client_ids", None)
+        rows = len(self._experiment.inputs.clients.sizes) if ids is None else len(ids)
+        rows, compact = self._cluster.exchange([rows, ids is not None])[0]
+        tables = tables_of(state)
+        if not leads:
+            tables = jax.tree.map(lambda c: np.zeros((rows, *c.shape[1:]), c.dtype), tables)
+            ids = np.zeros(rows, int) if compact else None
+        sent = with_tables(state, tables), ids, inputs
+        state, ids, inputs = multihost_utils.broadcast_one_to_all(sent, leads)
+        return super().to_devices(with_tables(state, tables_of(state), ids), inputs, rounds)
 
     def train_round(self, lanes: Sequence[Lane]) -> tuple[list[tuple[State, RoundInfo]], float]:
         self._meet()
@@ -130,7 +139,8 @@ def _train(
         return
     experiment = replace(experiment, given_tuning=Tuning(**replies[0]["tuning"]))
     compiled = _SharedRound(cluster, experiment, lambda _: None, signals)
-    blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), compiled.state_shapes())
+    shapes = with_tables(shapes := compiled.state_shapes(), tables_of(shapes))
+    blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
     state, inputs = compiled.to_devices(blank, experiment.inputs)
     while True:
         [(state, _)], _ = compiled.train_round([(state, inputs)])

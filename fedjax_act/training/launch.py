@@ -179,7 +179,9 @@ def _run(
         experiment = prepare()
         if out is not None and saved is not None:
             resume.check_data(out, saved, experiment.data_checksum)
-        elif request.repeats:
+        if not (saved and out and checkpoints.newest(out)) and experiment.start.note:
+            say(experiment.start.note)
+        if request.repeats and not saved:
             for name in _differences(request.repeats, experiment):
                 messages.warn(f"{name} differs from that run's, so the results will.")
         if saved and (news := describe_versions([saved.versions, versions()])):
@@ -224,6 +226,12 @@ def _conclude(config: Config, folder: Path, say: Callable[[str], None]) -> Outco
             f"Final accuracy {summary['final_accuracy']:.2%}, best {summary['best_accuracy']:.2%}, "
             f"{summary['images_per_second']:,.0f} images a second. See {folder / run_folder.CURVES}"
         )
+    if "picked_round" in summary:
+        say(
+            f"Validation picks round {summary['picked_round']}, with "
+            f"{summary['picked_validation_accuracy']:.2%}. Its test accuracy is "
+            f"{summary['picked_accuracy']:.2%}."
+        )
     if run_folder.ended_at_chance(summary):
         say(
             "It ended at chance: always guessing the commonest class does about as well. Check "
@@ -240,10 +248,10 @@ def _differences(repeated: SavedConfig, experiment: Experiment) -> Iterator[str]
         experiment.data_checksum,
     ):
         yield "the data"
-    for option, checksum in experiment.checksums.items():
+    for option, checksum in {**experiment.checksums, **experiment.start.checksums}.items():
         name, recorded = getattr(now, option), repeated.checksums.get(option, [checksum])
         if name == getattr(then, option) and recorded != [checksum]:
-            yield f"the code of {name}"
+            yield resume.describe_own(option, name)
 
 
 def _say_idle(
@@ -261,15 +269,21 @@ def _describe(experiment: Experiment, cost: RunCost) -> str:
     lines = []
     if "client" in experiment.dataset.train and not config.has_natural_clients:
         lines.append("The data has clients of its own, which --partition=natural uses.")
+    trained = f" ({experiment.traits.trained_parameters:,} train)" * bool(config.freeze)
     lines += [
         f"{config.title()}.",
-        f"{experiment.cost.parameters:,} parameters, {config.rounds:,} rounds: "
+        f"{experiment.cost.parameters:,} parameters{trained}, {config.rounds:,} rounds: "
         f"{cost.describe()}, on {count}{describe_device()['kind']}.",
     ]
     if (products := product_type(config.precision, config.matmul_precision)) != config.precision:
         lines.append(
             f"Products are rounded to {products}; --matmul-precision=highest keeps float32."
         )
+    if experiment.tuning.host_feed:
+        state = f", and up to {cost.host_bytes / 1e9:,.2f} GB of clients' state" * bool(
+            cost.host_bytes
+        )
+        lines.append(f"The host keeps the data{state}, and feeds each round its cohort's share.")
     if experiment.tuning.measured:
         lines.append(describe_measured(experiment.tuning))
     return "\n".join(lines)

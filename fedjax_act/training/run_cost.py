@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from fedjax_act.data.memory import check_fits
 from fedjax_act.errors import InputError
 from fedjax_act.training.experiment import Experiment
 
@@ -13,6 +14,7 @@ class RunCost:
     test_images: int
     operations: int  # as if convolutions were direct; a backward pass counts as two forward
     least_bytes: int  # weights and their copies; images and activations come on top
+    host_bytes: int = 0  # the state of the clients that can be drawn, where the host keeps it
 
     def describe(self) -> str:
         tera = self.operations / 1e12
@@ -28,16 +30,22 @@ def count_run_cost(experiment: Experiment) -> RunCost:
     if config.local_steps:  # An epoch's last batch is short.
         epochs = config.local_steps / math.ceil(size / config.batch_size)
     training_images = round(config.rounds * config.cohort_size * epochs * size)
-    test_images = math.ceil(config.rounds / config.eval_every) * len(dataset.test["y"])
+    tested = sum(len(part["y"]) for role, part in dataset.splits.items() if role != "train")
+    test_images = math.ceil(config.rounds / config.eval_every) * tested
     # Each training client has weights, a gradient and momentum. A chunk that is not given shrinks.
     chunk = experiment.tuning.client_chunk if config.client_chunk else 1
     # Beside them are the running sum, and three states with the clients' tables.
-    state = experiment.traits.server_bytes + config.clients * experiment.traits.client_bytes
+    traits, fed = experiment.traits, experiment.tuning.host_feed
+    state = (
+        traits.server_bytes + (config.cohort_size if fed else config.clients) * traits.client_bytes
+    )
+    drawn = min(config.clients, config.rounds * config.cohort_size)
     return RunCost(
         training_images=training_images,
         test_images=test_images,
         operations=cost.operations * (3 * training_images + test_images),
-        least_bytes=4 * (1 + 3 * chunk) * cost.parameters + 3 * state,
+        least_bytes=4 * (1 + 3 * chunk) * traits.trained_parameters + 3 * state,
+        host_bytes=fed * drawn * traits.client_bytes,
     )
 
 
@@ -52,9 +60,11 @@ def total_cost(costs: list[RunCost]) -> RunCost:
 
 
 def check_memory(cost: RunCost, available: int | None) -> None:
+    # The state is there once in a mapped file, and twice while a checkpoint replaces another.
+    check_fits(3 * cost.host_bytes, "The state of the clients that are drawn, and its checkpoints,")
     if available is not None and cost.least_bytes > available:
         raise InputError(
             f"The weights alone need {cost.least_bytes / 1e9:,.1f} GB, and the device has "
             f"{available / 1e9:,.1f} GB. Lower --width or --client-chunk, or where "
-            "clients keep their momentum or an algorithm's memory, --clients."
+            "clients keep their momentum or an algorithm's memory, --participation or --clients."
         )

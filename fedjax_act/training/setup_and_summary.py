@@ -3,9 +3,11 @@
 import math
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from fedjax_act.data.dataset import Dataset
 from fedjax_act.nn.conv.native.build import uses_kernels
 from fedjax_act.storage.run_folder import CONFIG, FORMAT_VERSION, SUMMARY, read_metrics, write_json
 from fedjax_act.storage.versions import versions
@@ -22,7 +24,7 @@ def write_config(
     earlier_code: dict[str, list[str]],
 ) -> None:
     """`earlier_code` has the checksums of the code that trained the rounds so far."""
-    code = {
+    code = earlier_code | {
         option: earlier + [checksum] * (earlier[-1:] != [checksum])
         for option, checksum in experiment.checksums.items()
         for earlier in [earlier_code.get(option, [])]
@@ -63,10 +65,32 @@ def write_summary(
         "chance_accuracy": chance,
         "at_chance": bool(accuracies) and chance < 1 and accuracies[-1] <= chance + margin,
         **{name: value for name, value in last.items() if name.startswith("client_accuracy")},
+        **_picked(tested),
         "test_held_out": experiment.dataset.held_out,
         "class_names": experiment.dataset.class_names,
+        "input": describe_input(experiment.dataset, experiment.standardization),
         "devices_used": experiment.devices,
         "images_per_second": images / seconds if lines else None,
         "compile_seconds": compile_seconds,
     }
     write_json(folder / SUMMARY, summary)
+
+
+def describe_input(dataset: Dataset, scaling: tuple[tuple[float, ...], ...]) -> dict[str, Any]:
+    """The network gets `(sample / divisor - mean) / deviation`."""
+    samples, (mean, deviation) = dataset.train["x"], scaling
+    stored = {"shape": samples.shape[1:], "dtype": samples.dtype.name}
+    divisor = 1 if dataset.has_features else 255
+    return stored | {"divisor": divisor, "mean": mean, "deviation": deviation}
+
+
+def _picked(tested: list[dict[str, Any]]) -> dict[str, Any]:
+    """The first round with the best validation accuracy, and its test accuracy."""
+    if not (validated := [line for line in tested if "validation_accuracy" in line]):
+        return {}
+    best = max(validated, key=lambda line: line["validation_accuracy"])
+    return {
+        "picked_round": best["round"],
+        "picked_validation_accuracy": best["validation_accuracy"],
+        "picked_accuracy": best["test_accuracy"],
+    }

@@ -13,8 +13,11 @@ import jax
 from fedjax_act.config.options import Config
 from fedjax_act.config.user_code import is_reference
 from fedjax_act.data.batching import even_size
+from fedjax_act.data.dataset import Dataset
+from fedjax_act.data.memory import mapping_of
 from fedjax_act.federated.mapping import choose_chunk
 from fedjax_act.nn.cost import Cost
+from fedjax_act.training.device import device_memory
 from fedjax_act.training.measured import COMMAND_BUFFERS, measured_path, read_measured
 
 # Layer outputs in a piece of a batch that stays in a CPU's cache: 16 CIFAR images in ConvNet4.
@@ -23,6 +26,8 @@ _LARGEST_PIECE = 512  # Bounds the memory of a large batch on any device.
 # Layer outputs in training at one time, beyond which an accelerator is taken to be busy.
 _ACCELERATOR_LOAD = 2**30
 _MOST_ON_A_CPU = 8  # side by side, however small the model
+_DATA_SHARE = 0.5  # of a device's memory, for all samples and clients' state
+_LARGE_TABLES = 2**28  # bytes
 _USABLE_MEMORY = 0.85  # The rest is for testing, cuDNN's workspace and gaps between buffers.
 
 
@@ -34,6 +39,7 @@ class Tuning:
     convolution: str | None = None  # None: the platform's own
     command_buffers: str | None = None  # None: as XLA chooses
     measured: bool = False  # whether `fedjax-act bench` chose these
+    host_feed: bool = False  # whether the device gets only each cohort's samples and state
 
 
 def tune(config: Config, cost: Cost, devices: int, whole_batch: bool = False) -> Tuning:
@@ -57,6 +63,17 @@ def tune(config: Config, cost: Cost, devices: int, whole_batch: bool = False) ->
         command_buffers=measured and measured.command_buffers,
         measured=measured is not None,
     )
+
+
+def feeds_from_host(config: Config, dataset: Dataset, client_bytes: int) -> bool:
+    if config.feed != "auto":
+        return config.feed == "host"
+    arrays, tables = jax.tree.leaves(dataset.splits), config.clients * client_bytes
+    # A round copies the whole tables, and three rounds' are alive at once.
+    mostly_idle = tables > _LARGE_TABLES and config.clients >= 20 * config.cohort_size
+    needed = sum(array.nbytes for array in arrays) + 3 * tables
+    too_large = needed > _DATA_SHARE * (device_memory() or math.inf)
+    return mostly_idle or too_large or any(mapping_of(array) is not None for array in arrays)
 
 
 def describe_measured(tuning: Tuning) -> str:

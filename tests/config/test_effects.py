@@ -41,6 +41,10 @@ OTHER_VALUES = {
     "algorithm_args": None,
     "norm": "gn",
     "layout": "class",
+    "sample_shape": "4x4",
+    "input_columns": ("x",),
+    **dict.fromkeys(("label_column", "client_column", "split_column", "init"), "none such"),
+    "freeze": ("dense1",),
 }
 LOOP = {"rounds", "eval_every"}  # The loop reads these, and has tests of its own.
 OWNED = {
@@ -117,6 +121,7 @@ def behaviour(config):
     experiment = experiment_of(config)
     text, constants, read = program(replace(structure_of(experiment.config), alpha=BASE.alpha))
     inputs = jax.tree.leaves(experiment.inputs)
+    constants = constants, experiment.start.checksums
     return text, constants, digest(leaf for leaf, used in zip(inputs, read, strict=True) if used)
 
 

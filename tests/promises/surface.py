@@ -12,6 +12,7 @@ import fedjax_act as fa
 from fedjax_act.analysis.features import Distribution
 from fedjax_act.cli.analyze import AnalyzeFlags
 from fedjax_act.cli.bench import BenchFlags
+from fedjax_act.cli.export import ExportFlags
 from fedjax_act.cli.recommend import RecommendFlags
 from fedjax_act.cli.report import ReportFlags
 from fedjax_act.config import options as config
@@ -28,6 +29,7 @@ COMMANDS = {
     "analyze": AnalyzeFlags,
     "recommend": RecommendFlags,
     "bench": BenchFlags,
+    "export": ExportFlags,
 }
 CHOICES = {
     "act": config.ACTIVATIONS,
@@ -45,6 +47,7 @@ CHOICES = {
     "gelu": ("tanh", "erf"),
     "resnet_act": ("everywhere", "stem"),
     "deviations": ("training-set", "released-code"),
+    "feed": config.FEEDS,
     "precision": ("float32", "bfloat16"),
     "matmul_precision": ("default", "highest"),
 }

@@ -1,13 +1,14 @@
 """What a user's arrays mean: images or features, which axis holds the channels, and the labels."""
 
 import math
+import re
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
-from fedjax_act.data.memory import check_fits
-from fedjax_act.data.sources.pixels import BYTES, UNIT, convert
+from fedjax_act.data.memory import allocate, check_fits
+from fedjax_act.data.sources.pixels import BYTES, UNIT, convert, usual_span
 from fedjax_act.data.sources.reading import Reading
 from fedjax_act.data.sources.scales import (
     check_survives,
@@ -37,11 +38,34 @@ def sample_readers(
     splits: dict[str, np.ndarray], reading: Reading, *, features: bool = False
 ) -> list[Reader]:
     """Rows are images if they fill a square and 8 bits keep them, unless they are `features`."""
+    if reading.sample_shape:
+        splits = {name: _shaped(name, x, reading.sample_shape) for name, x in splits.items()}
+        features = True  # If they are still rows.
     if all(values.ndim == 2 for values in splits.values()):
         if features or not _are_images(splits):
             return _feature_readers(splits, reading)
-        reading.note("each row is read as a square grey image, since it is not named features.")
+        length = next(iter(splits.values())).shape[1]
+        reading.note(
+            f"rows are read as square grey images. For features, add --sample-shape={length}."
+        )
     return _image_readers({name: _channels_last(name, x) for name, x in splits.items()}, reading)
+
+
+def check_sample_shape(flag: str, value: object) -> str:
+    text = "x".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+    text = re.sub(r"\s*[xX,*]\s*", "x", text.strip())
+    if not re.fullmatch(r"[1-9]\d{0,8}(x[1-9]\d{0,8}){0,2}", text):
+        raise InputError(f"{flag} must be as in 25 for features, 28x28 or 32x32x3, not {value!r}.")
+    return text
+
+
+def _shaped(name: str, values: np.ndarray, text: str) -> np.ndarray:
+    shape, size = tuple(map(int, text.split("x"))), math.prod(values.shape[1:])
+    if math.prod(shape) != size:
+        raise InputError(
+            f"--sample-shape is {text}, but each sample of {name} has {size:,} values."
+        )
+    return values.reshape(len(values), *shape)
 
 
 def _are_images(splits: dict[str, np.ndarray]) -> bool:
@@ -49,6 +73,11 @@ def _are_images(splits: dict[str, np.ndarray]) -> bool:
     if not _fills_a_square(rows):
         return False
     span, sample = choose_spans(splits)[0], sample_of(rows)
+    if not usual_span(
+        span.black, span.white, is_float=True
+    ):  # Standardised pixels keep their steps.
+        levels = (sample - span.black) * 255 / (span.white - span.black)
+        return bool(np.abs(levels - np.rint(levels)).max() < 0.1)
     lost = flattened_shares(sample, span) > 0.5
     if span in (UNIT, BYTES):  # An image's corner may hold only faint traces.
         lost &= np.ptp(np.quantile(sample, [0.25, 0.75], axis=0), axis=0) > 0
@@ -66,7 +95,14 @@ def _feature_readers(splits: dict[str, np.ndarray], reading: Reading) -> list[Re
     for name, rows in splits.items():
         if max(map(abs, extremes(name, rows))) > np.finfo(np.float32).max:
             raise InputError(f"{name} has values beyond float32. Scale them down.")
-    return [lambda rows, x=x: x[rows].astype(np.float32) for x in splits.values()]
+    return [partial(_as_floats, x) for x in splits.values()]
+
+
+def _as_floats(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    floats, step = allocate((len(rows), values.shape[1]), np.float32), 1 + 2**22 // values.shape[1]
+    for start in range(0, len(rows), step):
+        floats[start : start + step] = values[rows[start : start + step]]
+    return floats
 
 
 def _image_readers(splits: dict[str, np.ndarray], reading: Reading) -> list[Reader]:
@@ -101,7 +137,8 @@ def _channels_last(name: str, images: np.ndarray) -> np.ndarray:
     if images.ndim != 4 or shape[1] == shape[2] == shape[3] > 4:
         raise InputError(
             f"{name} has shape {shape}, which is not that of flat images. Volumes and videos are "
-            "not read: save one slice of each, or each as a row, in an array named features."
+            "not read: save one slice of each, or read each as a row with "
+            f"--sample-shape={math.prod(shape[1:])}."
         )
     first, middle, last = shape[1:]
     leading = _LIKELY_CHANNELS.get(first, 0), middle == last

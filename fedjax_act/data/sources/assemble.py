@@ -29,6 +29,7 @@ def assemble(parts: dict[str, Part], names: Sequence[str] | None, reading: Readi
     class_names = name_classes(present, names, sum(map(len, numbers)), reading)
     labels = dict(zip(parts, numbers, strict=True))
     pieces = {role: (role, np.arange(len(own))) for role, own in labels.items()}
+    held = None
     if TEST not in parts:
         held = held_out_rows(labels[TRAIN], parts[TRAIN].owners)
         pieces = {TRAIN: (TRAIN, np.flatnonzero(~held)), TEST: (TRAIN, np.flatnonzero(held))}
@@ -59,7 +60,8 @@ def assemble(parts: dict[str, Part], names: Sequence[str] | None, reading: Readi
         validation=splits.get(VALIDATION),
         class_names=class_names,
         client_names=client_names,
-        held_out=TEST not in parts,
+        held_out=held is not None,
+        in_train=None if held is None else ~held,
     )
 
 

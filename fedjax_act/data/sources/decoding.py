@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from fedjax_act.data.dataset import empty_images
-from fedjax_act.data.memory import check_fits
+from fedjax_act.data.memory import allocate, check_fits
 from fedjax_act.data.sources.labels import some
 from fedjax_act.data.sources.pixels import BYTES, Span, resize, span_of, to_bytes
 from fedjax_act.data.sources.reading import Reading
@@ -26,7 +25,7 @@ _GREY, _PALETTE = ("1", "L", "LA", "La", "I", "F"), ("P", "PA")
 
 class Encoded(NamedTuple):
     name: str
-    content: Path | bytes
+    content: Path | bytes | memoryview
 
 
 class _Header(NamedTuple):
@@ -83,7 +82,7 @@ class _Decoder:
 
     def read(self, first: int, rows: np.ndarray) -> np.ndarray:
         """`rows` count from the file numbered `first`."""
-        images = empty_images((len(rows), *self._sides, self._channels))
+        images = allocate((len(rows), *self._sides, self._channels))
         for place, row in enumerate(rows):
             image = self._decode(file := self._files[first + row])
             if image.shape[:2] != self._sides:
@@ -114,7 +113,7 @@ class _Decoder:
 
 @contextmanager
 def _opened(file: Encoded) -> Generator[Image.Image]:
-    source = io.BytesIO(file.content) if isinstance(file.content, bytes) else file.content
+    source = file.content if isinstance(file.content, Path) else io.BytesIO(file.content)
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(source, "r", formats()) as image:
             yield image

@@ -66,7 +66,7 @@ def _files_under(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
 def _is_image(path: Path) -> bool:
     if not path.is_file():  # A broken link is a lost image; a pipe would never open.
         return not path.exists()
-    if path.suffix.lower() in _image_suffixes():
+    if path.suffix.lower() in image_suffixes():
         return True
     try:
         Image.open(path, formats=_SIGNED).close()
@@ -78,6 +78,6 @@ def _is_image(path: Path) -> bool:
 
 
 @cache
-def _image_suffixes() -> set[str]:
+def image_suffixes() -> set[str]:
     known = {suffix for suffix, name in Image.registered_extensions().items() if name in formats()}
     return known | set(_OTHER_IMAGES)

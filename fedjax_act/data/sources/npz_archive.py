@@ -5,7 +5,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from fedjax_act.data.dataset import empty_images
+from fedjax_act.data.memory import allocate
 from fedjax_act.errors import InputError
 
 _BLOCK_BYTES = 2**24
@@ -29,20 +29,20 @@ def read_header(archive: zipfile.ZipFile, name: str) -> Header:
 def read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
     with archive.open(f"{name}.npy") as member:
         shape, fortran_order, dtype = _header(member, name)
-        if fortran_order or dtype != np.uint8:
+        if dtype.kind not in "biuf":
             member.seek(0)
             try:
                 return np.lib.format.read_array(member, allow_pickle=False)
             except ValueError:
                 raise EOFError(f"{name} ends early") from None
-        # Plain bytes go straight into aligned memory.
-        pixels = empty_images(shape)
-        for start in range(0, pixels.size, _BLOCK_BYTES):
-            block = pixels.reshape(-1)[start : start + _BLOCK_BYTES]
+        # Numbers go straight to where they stay, which may be a mapped file.
+        array = allocate(shape[::-1] if fortran_order else shape, dtype)
+        for start in range(0, array.nbytes, _BLOCK_BYTES):
+            block = array.reshape(-1).view(np.uint8)[start : start + _BLOCK_BYTES]
             if len(content := member.read(len(block))) < len(block):
                 raise EOFError(f"{name} ends early")
             block[:] = np.frombuffer(content, np.uint8)
-        return pixels
+        return array.T if fortran_order else array
 
 
 def _header(member: IO[bytes], name: str) -> Header:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedjax_act.data.dataset import empty_images
+from fedjax_act.data.memory import allocate
 
 _ROUNDING, _OVERSHOOT = 1e-3, 0.05  # Resizing and filters leave values just outside their range.
 _DEPTHS = (8, 10, 12, 14, 16)
@@ -65,7 +65,7 @@ def convert(images: np.ndarray, span: Span, size: int | None, rows: np.ndarray) 
     shape = images.shape[1:] if size is None else (size, size, images.shape[-1])
     if images.dtype == np.uint8 and span == BYTES and (len(rows), *shape) == images.shape:
         return images
-    result, step = empty_images((len(rows), *shape)), max(1, _BLOCK // images[0].size)
+    result, step = allocate((len(rows), *shape)), max(1, _BLOCK // images[0].size)
     for start in range(0, len(rows), step):
         for row, image in enumerate(to_bytes(images[rows[start : start + step]], span), start):
             result[row] = resize(image, size)

@@ -19,6 +19,7 @@ class Reading:
     data_dir: Path | None = None
     image_size: int | None = None
     layout: str | None = None
+    sample_shape: str | None = None
     input_columns: tuple[str, ...] = ()
     label_column: str | None = None
     client_column: str | None = None

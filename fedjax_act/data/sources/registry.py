@@ -1,7 +1,7 @@
 """From a data set's name or path to its arrays."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,10 +13,18 @@ from fedjax_act.data.dataset import Dataset
 from fedjax_act.data.holdout import with_validation
 from fedjax_act.data.memory import check_fits
 from fedjax_act.data.sources import cifar, idx
+from fedjax_act.data.sources.arrays import check_sample_shape
 from fedjax_act.data.sources.digits import load_digits
 from fedjax_act.data.sources.in_memory import IN_MEMORY, as_dataset
 from fedjax_act.data.sources.layouts import check_layout
 from fedjax_act.data.sources.npz import load_npz
+from fedjax_act.data.sources.paths import (
+    COLUMN_OPTIONS,
+    FOLDER_OPTIONS,
+    TABLE_SUFFIXES,
+    load_folder,
+    load_table,
+)
 from fedjax_act.data.sources.pixels import BYTES, convert
 from fedjax_act.data.sources.reading import Notify, Reading
 from fedjax_act.errors import (
@@ -70,19 +78,12 @@ def _tfds(name: str, reading: Reading) -> Dataset:
     return load_tfds(name.removeprefix(_TFDS), reading)
 
 
-def _folders(path: Path, reading: Reading) -> Dataset:
-    from fedjax_act.data.sources.folders import load_folders  # So does this.
-
-    return load_folders(path, reading)
-
-
 def _at_path(load: Callable[[Path, Reading], Dataset], *options: str) -> Source:
     return Source(lambda path, reading: load(Path(path).expanduser(), reading), options)
 
 
-def _folder_that(holds: Callable[[Path], bool]) -> Callable[[str], bool]:
-    # Path.is_dir raises for a name that is too long.
-    return lambda name: os.path.isdir(path := os.path.expanduser(name)) and holds(Path(path))  # noqa: PTH111, PTH112
+def _is_folder(name: str) -> bool:
+    return os.path.isdir(os.path.expanduser(name))  # noqa: PTH111, PTH112 (Path's raises for a long name)
 
 
 def _gone(name: str, reading: Reading) -> Dataset:
@@ -94,13 +95,14 @@ def _gone(name: str, reading: Reading) -> Dataset:
 
 def _unknown(name: str, reading: Reading) -> Dataset:
     raise InputError(
-        f"it is neither a folder nor an .npz file.{suggestion(name.lower(), NAMED_DATASETS)} "
+        f"it is no folder, .npz, .csv or .parquet file."
+        f"{suggestion(name.lower(), NAMED_DATASETS)} "
         f"--dataset takes those, tfds:NAME, or one of {', '.join(NAMED_DATASETS)}."
     )
 
 
 _IN_DATA_DIR = ("data_dir",)
-SOURCE_OPTIONS = ("data_dir", "layout")
+SOURCE_OPTIONS = ("data_dir", *FOLDER_OPTIONS)
 NAMED_DATASETS = {
     "digits": Source(_digits),
     "cifar10": Source(_cifar, _IN_DATA_DIR, released_deviations=(0.2023, 0.1994, 0.2010)),
@@ -112,9 +114,12 @@ NAMED_DATASETS = {
 _OWN_DATA: list[tuple[Callable[[str], bool], Source]] = [
     (lambda name: name.startswith(_TFDS), Source(_tfds, _IN_DATA_DIR)),
     (lambda name: name.startswith(IN_MEMORY), Source(_gone)),
-    (_folder_that(idx.holds_idx), _at_path(idx.load_other_idx)),
-    (_folder_that(Path.is_dir), _at_path(_folders, "layout")),
-    (lambda name: name.lower().endswith(".npz"), _at_path(load_npz)),
+    (_is_folder, _at_path(load_folder, *FOLDER_OPTIONS)),
+    (lambda name: name.lower().endswith(".npz"), _at_path(load_npz, "sample_shape")),
+    (
+        lambda name: name.lower().endswith(TABLE_SUFFIXES),
+        _at_path(load_table, "sample_shape", *COLUMN_OPTIONS),
+    ),
 ]
 
 
@@ -150,12 +155,18 @@ def load_dataset(
     notify: Notify = print,
     layout: str | None = None,
     validation: float = 0.0,
+    sample_shape: str | int | tuple[int, ...] | None = None,
+    input_columns: str | Sequence[str] = (),
+    label_column: str | None = None,
+    client_column: str | None = None,
+    split_column: str | None = None,
 ) -> Dataset:
     """Loads samples and their labels.
 
     Args:
         source: "digits", "cifar10", "cifar100", "mnist" or "fashion_mnist"; "tfds:NAME"; the
-            path of an `.npz` or of a folder of images; or arrays in memory, as `run` takes them.
+            path of an `.npz`, `.csv` or `.parquet`, or of a folder of images, tables or LEAF's
+            files; or arrays in memory, as `run` takes them.
         data_dir: The folder with a named set's official files. Without it, they are downloaded
             once.
         image_size: Resizes the images to a square with this side.
@@ -164,6 +175,12 @@ def load_dataset(
         layout: What each level of image folders is, such as "split/client/class".
         validation: Above 0, the result has a validation split: the source's own, or else this
             share of each class's training samples.
+        sample_shape: What a file's rows of numbers are: 25 for features, or as in "28x28" or
+            "32x32x3" for images.
+        input_columns: A table's column of images, or its columns of features.
+        label_column: A table's column of labels, if it has no usual name.
+        client_column: Its column of clients, likewise.
+        split_column: Its column that says which rows train and which test, likewise.
 
     Raises:
         InputError: The data cannot be read, or it is ambiguous. The message names the cause.
@@ -181,6 +198,11 @@ def load_dataset(
         image_size=None if image_size is None else check_whole("image_size", image_size),
         layout=layout and check_layout("layout", layout),
         validation=validation,
+        sample_shape=sample_shape and check_sample_shape("sample_shape", sample_shape),
+        input_columns=(input_columns,) if isinstance(input_columns, str) else tuple(input_columns),
+        label_column=label_column,
+        client_column=client_column,
+        split_column=split_column,
     )
 
 

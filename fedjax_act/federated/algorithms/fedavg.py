@@ -37,5 +37,7 @@ def fedavg(loss: Loss, optimizer: ClientOptimizer, **options: Unpack[Keywords]) 
             step's key. Exact where the loss treats each sample on its own.
         mesh: The cohort is spread over all devices of this `jax.sharding.Mesh`. Each of them
             holds the whole state and data.
+        freeze: Patterns of the parameters that do not train, such as `["conv1", "layer*"]`. One
+            that starts with "!" thaws. The optimisers and the rule see only the others.
     """
     return federate(Rule(), loss, optimizer, **options)

@@ -62,6 +62,7 @@ class Network(nn.Module, kw_only=True):
         def conv(
             name: str, x: jax.Array, features: int, size: int = 3, stride: int = 1, **arguments: Any
         ) -> jax.Array:
+            norm_name = arguments.pop("norm_name", f"{name}_norm")
             arguments |= {"dtype": self.dtype, "name": name}
             if x.ndim == 2:
                 layer = nn.Dense(features, **self.head_init(x.shape[-1]) | arguments)
@@ -71,7 +72,7 @@ class Network(nn.Module, kw_only=True):
                 layer = Conv(features, (size, size), stride, **arguments)
             if self.norm is None:
                 return layer(x)
-            norm = self.norm(name=f"{name}_norm")
+            norm = self.norm(name=norm_name)
             return norm(layer(x), **accepted_by(norm, train=train, mask=mask))
 
         x = self.features(as_float(images), conv)
@@ -84,8 +85,8 @@ class Network(nn.Module, kw_only=True):
         Args:
             x: The images as floats, [images, height, width, channels].
             conv: `conv(name, x, features, size=3, stride=1, **arguments)` applies a new `Conv`
-                with those further arguments, and then its normalisation. On rows of features
-                it is a linear layer.
+                with those further arguments, and then its normalisation, which `norm_name` may
+                name. On rows of features it is a linear layer.
 
         Returns:
             An array of shape [images, features].

@@ -8,6 +8,7 @@ from fedjax_act.nn.models.mlp import MLP
 from fedjax_act.nn.models.mobilenet import MobileNetV2
 from fedjax_act.nn.models.network import Network
 from fedjax_act.nn.models.resnet import ResNet
+from fedjax_act.nn.models.resnet18 import IMAGENET_SCALING, ResNet18
 from fedjax_act.nn.models.vgg import VGG16
 from fedjax_act.nn.norms import NORMS
 
@@ -16,6 +17,7 @@ class Architecture(NamedTuple):
     family: type[Network]
     arguments: dict[str, int]
     smallest_side: int = 1  # of its images; 0 if it also takes rows of features
+    scaling: tuple[tuple[float, ...], ...] | None = None  # of its input, in place of the data's
 
     @property
     def own_norm(self) -> str:
@@ -25,6 +27,7 @@ class Architecture(NamedTuple):
 MODELS = {
     **{f"convnet{depth}": Architecture(ConvNet, {"depth": depth}) for depth in DEPTHS},
     **{f"resnet{depth}": Architecture(ResNet, {"depth": depth}) for depth in (20, 32, 44)},
+    "resnet18": Architecture(ResNet18, {}, scaling=IMAGENET_SCALING),
     "mobilenetv2": Architecture(MobileNetV2, {}),
     "vgg16": Architecture(VGG16, {}),
     "lenet": Architecture(LeNet, {}, SMALLEST_SIDE),

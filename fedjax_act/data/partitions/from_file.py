@@ -1,0 +1,88 @@
+"""Someone else's split, or another run's, from a JSON file."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedjax_act.data.clients import Clients
+from fedjax_act.data.dataset import Dataset, in_train
+from fedjax_act.errors import InputError
+
+_FORM = "It must hold a list of row numbers for each client, or an object of such lists by name."
+
+
+@dataclass(frozen=True)
+class SplitFile:
+    path: str
+    names: list[str]
+    holdings: list[np.ndarray]  # rows of the source's training split
+
+    @property
+    def checksum(self) -> str:
+        sizes = np.array([len(rows) for rows in self.holdings], np.int64)
+        return hashlib.sha256(np.concatenate([sizes, *self.holdings]).data).hexdigest()[:16]
+
+    def clients(self, dataset: Dataset) -> Clients:
+        """Without the rows that were held out of the source's training split."""
+        places = np.where(trains := in_train(dataset), trains.cumsum() - 1, -1)
+        for name, rows in zip(self.names, self.holdings, strict=True):
+            for row in rows[rows >= len(places)][:1]:
+                raise InputError(
+                    f"{self.path}: client {name} has row {row:,}, but the training split's rows "
+                    f"run from 0 to {len(places) - 1:,}."
+                )
+        kept = [own[own >= 0] for own in map(places.take, self.holdings)]
+        if not any(map(len, kept)):
+            raise InputError(
+                f"{self.path}: all of its rows are held out, so none is left to train."
+            )
+        return Clients.from_indices(kept)
+
+
+def read_split_file(path: str) -> SplitFile:
+    try:
+        content = json.loads(Path(path).expanduser().read_bytes(), object_pairs_hook=_each_once)
+        return SplitFile(path, *_parse(content))
+    except OSError as error:
+        problem = f"{error.strerror}."
+    except InputError as error:
+        problem = str(error)
+    except (ValueError, RecursionError, OverflowError) as error:
+        problem = f"it is not valid JSON of row numbers ({error})."
+    raise InputError(f"{path}: {problem}")
+
+
+def _each_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(content := dict(pairs)) < len(pairs):
+        names = [name for name, _ in pairs]
+        raise InputError(f"it names client {max(names, key=names.count)} twice. Keep one.")
+    return content
+
+
+def _parse(content: Any) -> tuple[list[str], list[np.ndarray]]:
+    if isinstance(content, dict) and content.keys() & {"class_counts", "held_classes"}:  # a run's
+        if "rows" not in content:
+            raise InputError(
+                "a run of format 1 kept no rows. The same --partition, --clients and --seed give "
+                "its split again."
+            )
+        names, content = content.get("client_names"), content["rows"]
+        content = dict(zip(names, content, strict=True)) if names else content
+    named = dict(enumerate(content)) if isinstance(content, list) else content
+    if not isinstance(named, dict) or not any(named.values()):
+        raise InputError(_FORM)
+    for name, rows in named.items():
+        if not isinstance(rows, list):
+            raise InputError(f"client {name} has no list. {_FORM}")
+        for row in (row for row in rows if type(row) is not int or row < 0):
+            raise InputError(f"client {name} has {row!r:.40}, which is no row number from 0.")
+    names, holdings = list(map(str, named)), [np.array(r, np.int64) for r in named.values()]
+    distinct, counts = np.unique(np.concatenate(holdings), return_counts=True)
+    for row in distinct[counts > 1][:1]:
+        owners = [name for name, rows in zip(names, holdings, strict=True) if row in rows]
+        raise InputError(f"row {row:,} repeats, in client {' and '.join(owners[:2])}. Keep one.")
+    return names, holdings

@@ -1,0 +1,72 @@
+"""A table whose rows each hold a label, and an image's path, bytes or pixels, or features."""
+
+import math
+import re
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from fedjax_act.data.dataset import Dataset, take_samples
+from fedjax_act.data.sources import arrays, cells
+from fedjax_act.data.sources.assemble import Part, assemble
+from fedjax_act.data.sources.columns import find_columns, is_label_name, kind_of, plain
+from fedjax_act.data.sources.decoding import decoders
+from fedjax_act.data.sources.reading import Reading
+from fedjax_act.data.sources.splits import TRAIN, choose_splits
+from fedjax_act.data.sources.table_files import Sheet, read_tables
+from fedjax_act.errors import InputError
+
+_PIXELS = r"(pixel|pix|px)s?\d*|\d+x\d+|images?|img"
+
+
+def load_table(root: Path, files: list[Path], reading: Reading) -> Dataset:
+    sheet = read_tables(root, files, partial(is_label_name, reading))
+    columns, everything = find_columns(sheet, reading), np.arange(len(sheet.table))
+    rows = {TRAIN: everything}
+    if columns.split:
+        names = np.strings.lower(cells.read_names(sheet, columns.split, everything).astype(str))
+        rows = {name: np.flatnonzero(names == name) for name in np.unique(names).tolist()}
+    labelled = {n: own for n, own in rows.items() if not cells.is_empty(sheet, columns.label, own)}
+    labels = _by_split(sheet, columns.label, labelled)
+    chosen = choose_splits({name: labels.get(name) for name in rows}, reading)
+    rows = {name: rows[name] for name in chosen.values()}
+    owners = _by_split(sheet, columns.client, rows) if columns.client else {}
+    readers = _readers(sheet, columns.inputs, rows, reading)
+    parts = {
+        role: Part(labels=labels[name], read=read, owners=owners.get(name))
+        for (role, name), read in zip(chosen.items(), readers, strict=True)
+    }
+    return assemble(parts, sheet.class_names.get(columns.label), reading)
+
+
+def _by_split(sheet: Sheet, name: str, rows: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Read together, so that all splits get numbers or all get text."""
+    if not rows:
+        return {}
+    values = cells.read_names(sheet, name, np.concatenate(list(rows.values())))
+    ends = np.cumsum(list(map(len, rows.values())))
+    return dict(zip(rows, np.split(values, ends[:-1]), strict=True))
+
+
+def _readers(
+    sheet: Sheet, inputs: list[str], rows: dict[str, np.ndarray], reading: Reading
+) -> list[arrays.Reader]:
+    kind = kind_of(sheet, inputs[0]) if len(inputs) == 1 else "number"
+    if kind in ("bytes", "path", "text"):
+        return decoders(
+            [cells.read_images(sheet, inputs[0], own) for own in rows.values()], reading
+        )
+    whole = kind != "number"
+    values = cells.read_lists(sheet, inputs[0]) if whole else cells.read_numbers(sheet, inputs)
+    pixels = all(re.fullmatch(_PIXELS, plain(name)) for name in inputs)
+    if pixels and values.ndim == 2 and not reading.sample_shape:
+        if math.isqrt(count := values.shape[1]) ** 2 != count:
+            raise InputError(
+                f"its {count:,} pixels a row fill no square. Give their order as in "
+                "--sample-shape=32x32x3, or 3x32x32 if the channels come first."
+            )
+        values = values.reshape(len(values), math.isqrt(count), -1)
+    splits = {f"the {name} split": take_samples(values, own) for name, own in rows.items()}
+    features = not whole or bool(re.search("feature|embedding", plain(inputs[0])))
+    return arrays.sample_readers(splits, reading, features=features)

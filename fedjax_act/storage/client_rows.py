@@ -1,0 +1,59 @@
+"""What clients keep between rounds, stored only for those that have been drawn."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from fedjax_act.data.dataset import take_samples
+from fedjax_act.federated.algorithm import TABLES, State, tables_of
+from fedjax_act.trees import PyTree
+
+UNDRAWN = -1
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompactState(State):
+    """A state on the host, whose tables have a row for each of `client_ids`.
+
+    That of `UNDRAWN`, if there is one, stands for all other clients.
+    """
+
+    client_ids: np.ndarray
+
+
+def with_tables(state: State, tables: PyTree, client_ids: np.ndarray | None = None) -> State:
+    """`tables` is as from `tables_of`, or None for none."""
+    fields = {name: getattr(state, name) for name in State.__dataclass_fields__}
+    fields |= tables or dict.fromkeys(TABLES)
+    return State(**fields) if client_ids is None else CompactState(**fields, client_ids=client_ids)
+
+
+def compact(state: State, drawn: Collection[int]) -> State:
+    if isinstance(state, CompactState) or not (columns := jax.tree.leaves(tables_of(state))):
+        return state
+    ids = np.array(sorted(drawn), int)
+    if not len(others := np.setdiff1d(np.arange(len(columns[0])), ids)):
+        return state
+    tables = jax.tree.map(lambda c: take_samples(c, np.append(others[0], ids)), tables_of(state))
+    return with_tables(state, tables, np.append(UNDRAWN, ids))
+
+
+def dense(state: State, clients: int) -> State:
+    if not isinstance(state, CompactState):
+        return state
+    return with_tables(state, rows_of(state, np.arange(clients), clients))
+
+
+def rows_of(state: State, ids: np.ndarray, clients: int) -> PyTree:
+    rows = (
+        rows_by_client(state.client_ids, clients)[ids] if isinstance(state, CompactState) else ids
+    )
+    return jax.tree.map(lambda column: take_samples(column, rows), tables_of(state))
+
+
+def rows_by_client(client_ids: np.ndarray, clients: int) -> np.ndarray:
+    rows = np.full(clients, np.argmin(client_ids))
+    rows[client_ids[client_ids != UNDRAWN]] = np.flatnonzero(client_ids != UNDRAWN)
+    return rows

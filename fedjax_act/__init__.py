@@ -5,7 +5,7 @@ from fedjax_act.analysis.features import feature_distribution, layer_outputs
 from fedjax_act.analysis.landscape import landscape_directions, loss_landscape
 from fedjax_act.analysis.similarity import cka, layer_cka
 from fedjax_act.data.augment import crop_and_flip
-from fedjax_act.data.clients import Clients, Cohort, sample
+from fedjax_act.data.clients import Clients, Cohort, poisson_sample, sample
 from fedjax_act.data.dataset import Dataset
 from fedjax_act.data.partitions.by_class import class_dirichlet_split
 from fedjax_act.data.partitions.by_client import dirichlet_split
@@ -15,6 +15,7 @@ from fedjax_act.data.partitions.shards import shard_split
 from fedjax_act.data.partitions.unskewed import iid_split, quantity_split
 from fedjax_act.data.sources.registry import load_dataset
 from fedjax_act.errors import InputError
+from fedjax_act.federated.accounting import epsilon_spent, noise_for_budget
 from fedjax_act.federated.algorithm import Algorithm, RoundInfo, State
 from fedjax_act.federated.algorithms.fedavg import fedavg
 from fedjax_act.federated.algorithms.fedbn import FedBN, fedbn
@@ -33,6 +34,33 @@ from fedjax_act.federated.constraints import Constraints
 from fedjax_act.federated.loss import LossOutput
 from fedjax_act.federated.rounds import federate
 from fedjax_act.federated.rule import Reply, Rule, Tally, Visit
+from fedjax_act.federated.transforms.attacks import (
+    alie,
+    draw_attackers,
+    label_flip,
+    mimic,
+    noise_attack,
+    sign_flip,
+)
+from fedjax_act.federated.transforms.compression import error_feedback, quantize, sign, top_k
+from fedjax_act.federated.transforms.privacy import Privacy, add_noise, clip
+from fedjax_act.federated.transforms.robust import (
+    bucketed,
+    centered_clip,
+    geometric_median,
+    krum,
+    median,
+    multi_krum,
+    trimmed_mean,
+)
+from fedjax_act.federated.transforms.transform import (
+    Aggregator,
+    Attack,
+    Context,
+    Stack,
+    Transform,
+    chain,
+)
 from fedjax_act.nn.activations import activation
 from fedjax_act.nn.adapter import initialize
 from fedjax_act.nn.conv.dispatch import Conv
@@ -59,11 +87,14 @@ from fedjax_act.version import __version__
 __all__ = [
     "MLP",
     "VGG16",
+    "Aggregator",
     "Algorithm",
+    "Attack",
     "Callback",
     "Clients",
     "Cohort",
     "Constraints",
+    "Context",
     "Conv",
     "ConvNet",
     "Dataset",
@@ -81,6 +112,7 @@ __all__ = [
     "MLflow",
     "MobileNetV2",
     "PopulationNorm",
+    "Privacy",
     "Progress",
     "QFedAvg",
     "Reply",
@@ -91,21 +123,32 @@ __all__ = [
     "SavedRun",
     "SavedRuns",
     "Scaffold",
+    "Stack",
     "Standardized",
     "State",
     "Tally",
     "TensorBoard",
+    "Transform",
     "Visit",
     "WeightsAndBiases",
     "__version__",
     "activation",
+    "add_noise",
+    "alie",
+    "bucketed",
     "calibrate",
+    "centered_clip",
+    "chain",
     "cka",
     "class_dirichlet_split",
     "classifier",
+    "clip",
     "crop_and_flip",
     "decay_mask",
     "dirichlet_split",
+    "draw_attackers",
+    "epsilon_spent",
+    "error_feedback",
     "evaluate",
     "feature_distribution",
     "fedavg",
@@ -114,8 +157,11 @@ __all__ = [
     "fednova",
     "fedprox",
     "few_classes_split",
+    "geometric_median",
     "iid_split",
     "initialize",
+    "krum",
+    "label_flip",
     "landscape_directions",
     "layer_cka",
     "layer_outputs",
@@ -124,16 +170,27 @@ __all__ = [
     "load_runs",
     "loss_landscape",
     "max_pool",
+    "median",
+    "mimic",
+    "multi_krum",
     "natural_split",
+    "noise_attack",
+    "noise_for_budget",
     "normalization",
+    "poisson_sample",
     "population_optimizer",
     "quantity_split",
+    "quantize",
     "residuals",
     "run",
     "run_sweep",
     "sample",
     "scaffold",
     "shard_split",
+    "sign",
+    "sign_flip",
+    "top_k",
+    "trimmed_mean",
     "weight_distances",
     "with_variables",
     "write_report",

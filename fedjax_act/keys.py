@@ -26,6 +26,12 @@ class Purpose(enum.IntEnum):
     RULE_CLIENT = 10
     RULE_STEP = 11
     RULE_SERVER = 12
+    ATTACKERS = 13
+    ATTACK = 14
+    CLIENT_TRANSFORM = 15
+    AGGREGATOR = 16
+    PRIVACY = 17
+    SERVER_TRANSFORM = 18
 
 
 def derive(key: jax.Array, purpose: Purpose, *counters: ArrayLike) -> jax.Array:

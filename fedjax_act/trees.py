@@ -1,5 +1,7 @@
 """Pytree operations that optax does not have."""
 
+import math
+import textwrap
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -48,3 +50,21 @@ def select_leaves(tree: PyTree, wanted: Callable[[tuple[str, ...]], bool]) -> Py
     leaves, structure = jax.tree.flatten(tree)
     pairs = zip(leaf_paths(tree), leaves, strict=True)
     return structure.unflatten(leaf if wanted(path) else None for path, leaf in pairs)
+
+
+def count_bytes(tree: PyTree) -> int:
+    return sum(
+        math.prod(np.shape(leaf)) * jnp.result_type(leaf).itemsize for leaf in jax.tree.leaves(tree)
+    )
+
+
+def copied(value: ArrayLike) -> jax.Array:
+    return jnp.array(value, jnp.result_type(value))
+
+
+def check_like(name: str, given: PyTree, expected: PyTree) -> None:
+    def outline(tree: PyTree) -> str:
+        return textwrap.shorten(str(jax.tree.map(jnp.shape, tree)), 120)
+
+    if jax.tree.structure(given) != jax.tree.structure(expected):
+        raise InputError(f"{name} must be shaped like {outline(expected)}, not {outline(given)}.")

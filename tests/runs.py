@@ -66,10 +66,10 @@ def started(*arguments, prefix=(), before="", **environment):
             process.kill()
 
 
-def on_two_devices(program):
+def on_cpu_devices(program, devices=2):
     result = subprocess.run(
         [sys.executable, "-c", program],
-        env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"},
+        env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)},
         cwd=Path(__file__).parents[1],
         capture_output=True,
         text=True,

@@ -14,6 +14,7 @@ from fedjax_act.config.hyperparameters import Hyperparameters, option_values
 from fedjax_act.config.optimizers import OPTIMIZERS, SCHEDULES, warmup_schedule, with_weight_decay
 from fedjax_act.config.options import Config
 from fedjax_act.config.partitions import PARTITIONS
+from fedjax_act.config.stages import build_stages
 from fedjax_act.config.user_code import (
     UserCode,
     check_model_arguments,
@@ -89,6 +90,7 @@ def build_algorithm(
     hyperparameters: Hyperparameters,
     loss: Loss,
     code: UserCode,
+    classes: int = 1,
     **options: Any,
 ) -> Algorithm:
     """`options` are `fedavg`'s that the config leaves open."""
@@ -113,7 +115,7 @@ def build_algorithm(
         keep_momentum=config.keep_momentum,
         drop_diverged=config.drop_diverged,
         freeze=config.freeze,
-        **options,
+        **build_stages(config, values, classes, code) | options,
     )
 
 

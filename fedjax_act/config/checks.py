@@ -20,7 +20,7 @@ _SECONDS = {
     **dict.fromkeys(("h", "hour", "hours"), 3600),
 }
 _RUN_METRICS = re.compile(
-    r"round|clients|diverged_clients|images|seconds|train_loss"
+    r"round|clients|diverged_clients|images|seconds|train_loss|epsilon|bytes_(up|down)"
     r"|(test|validation)_(loss|(top\d_)?accuracy)"
     r"|client_accuracy_(mean|deviation|worst_tenth)|residual_h[12]_(median|max)"
 )
@@ -39,7 +39,9 @@ def named_or_imported(choices: Collection[str]) -> Check:
     """Imports nothing, so that reading a run's config runs no code."""
 
     def check(flag: str, value: Any) -> str:
-        if isinstance(value, str) and re.fullmatch(r"([\w.]+|[^\0]+\.py|<object>):\w[\w.]*", value):
+        if isinstance(value, str) and re.fullmatch(
+            r"([\w.]+|[^\0]+\.py|<object>):(?!\d)\w[\w.]*", value
+        ):
             return value
         try:
             return check_choice(flag, value, choices)
@@ -76,6 +78,11 @@ fraction = number("above 0 and at most 1", lambda value: 0 < value <= 1)
 below_one = number("of at least 0 and below 1", lambda value: 0 <= value < 1)
 
 
+def off_or_positive(flag: str, value: Any) -> float | None:
+    """0 is off, as None is."""
+    return None if value is None else not_negative(flag, value) or None
+
+
 def optional(check: Check) -> Check:
     return lambda flag, value: None if value is None else check(flag, value)
 
@@ -103,9 +110,9 @@ def text(flag: str, value: Any) -> str:
 
 
 def name(flag: str, value: Any) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int) or not str(value).strip():
+    if not isinstance(value, str) or not value.strip():
         raise InputError(f"{flag} must be a name, not {value!r}.")
-    return str(value).strip()
+    return value.strip()
 
 
 def patterns(flag: str, values: Any) -> tuple[str, ...]:

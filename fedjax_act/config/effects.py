@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from fedjax_act.config.optimizers import OPTIMIZERS
 from fedjax_act.config.options import OPTIONS, REGISTRIES, Config, flag_of
+from fedjax_act.config.stages import NONE
 from fedjax_act.data.sources.registry import SOURCE_OPTIONS
 from fedjax_act.nn.models.registry import MODELS
 from fedjax_act.nn.models.resnet import ResNet
@@ -35,6 +36,12 @@ def options_without_effect(config: Config) -> set[str]:
         "deviations": config.standardize and config.source.released_deviations and not own_scaling,
         "local_epochs": config.local_steps is None,
         "lr_decay": config.lr_milestones,
+        **dict.fromkeys(("dp_delta", "dp_noise_cohort"), config.is_private),
+        "dp_population": config.is_private and config.dp_noise_cohort,
+        "drop_diverged": not config.is_private and config.robust == NONE,  # Those always drop.
+        "attackers": config.attack != NONE,
+        "bucket_size": config.robust != NONE,
+        "error_feedback": config.compression != NONE,
         "momentum": config.optimizer in OPTIMIZERS,
         "keep_momentum": config.optimizer != "sgd" or config.momentum,
     }

@@ -15,6 +15,7 @@ import sysconfig
 import types
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import is_dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+
+from fedjax_act.federated.rule import Rule
 
 _LIBRARIES = ("site-packages", "dist-packages", "<frozen", "<string>")
 _FOLDERS = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}/")
@@ -110,7 +113,8 @@ class _Walk:
                 return self._function(value)
             case Path():
                 return [str(value)]
-        if self._is_own(type(value).__module__) or callable(value):
+        is_settings = is_dataclass(value) or isinstance(value, Rule | types.SimpleNamespace)
+        if self._is_own(type(value).__module__) or callable(value) or is_settings:
             return [type(value), _attributes(value)]
         return [type(value), str(value) if isinstance(value, np.dtype) else None]
 

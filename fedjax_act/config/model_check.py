@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from fedjax_act.config.builders import build_algorithm, build_network, build_rule
@@ -13,6 +14,7 @@ from fedjax_act.config.checks import is_run_metric
 from fedjax_act.config.hyperparameters import hyperparameters_of
 from fedjax_act.config.model_trial import Behaviour, refuse_still_statistics, try_model
 from fedjax_act.config.options import Config, flag_of
+from fedjax_act.config.stages import NONE
 from fedjax_act.config.user_code import UserCode, blamed_on, is_reference
 from fedjax_act.data.clients import Clients
 from fedjax_act.errors import InputError
@@ -24,7 +26,7 @@ from fedjax_act.nn.conv.native.build import kernel_choice
 from fedjax_act.nn.cost import Cost, count_cost
 from fedjax_act.nn.nnx import Trace
 from fedjax_act.nn.population import PopulationNorm
-from fedjax_act.trees import PyTree
+from fedjax_act.trees import PyTree, count_bytes
 
 Shape = tuple[int, ...]
 _NORMS = {"BatchNorm": "bn", "GroupNorm": "gn", "InstanceNorm": "gn"}
@@ -32,6 +34,9 @@ _NORMS |= {"LayerNorm": "ln", "RMSNorm": "ln"}
 _LAYER_OPTIONS = ("gn_groups", "noise", "noise_variance", "noise_mode")
 _MODEL_OPTIONS = ("model", "model_args", "width", "norm", "pn_form")
 _METHOD_OPTIONS = ("algorithm", "algorithm_args", "optimizer", "keep_momentum", "freeze")
+_STACK_OPTIONS = ("attack", "attackers", "robust", "robust_attackers", "bucket_size")
+_STACK_OPTIONS += ("clients", "participation")
+_OWN_PARTS = ("algorithm", "optimizer", "attack", "robust", "compression")
 
 
 class MethodTraits(NamedTuple):
@@ -40,6 +45,7 @@ class MethodTraits(NamedTuple):
     trained_parameters: int
     server_bytes: int  # of the state, but for its tables
     client_bytes: int  # of one row of those
+    stack_bytes: int  # of the cohort's uploads, where they are kept side by side
     personal: bool  # whether each client has a model of its own
     whole_batch: bool  # whether its loss may tie a batch's samples together
 
@@ -57,6 +63,9 @@ def method_traits(config: Config, image: Shape, classes: int, code: UserCode) ->
     options = {name: getattr(config, name) for name in _METHOD_OPTIONS}
     if is_reference(config.algorithm):
         options["batch_size"] = config.batch_size
+    options |= {name: getattr(config, name) for name in ("compression", "error_feedback")}
+    if config.attack != NONE or config.robust != NONE:
+        options |= {name: getattr(config, name) for name in _STACK_OPTIONS}
     bare = replace(_model_alone(config), momentum=0.5 * bool(config.momentum), **options)
     return code.remembered(_try_method, bare, image, classes)
 
@@ -128,7 +137,7 @@ def _cost_and_shapes(
 def _try_method(config: Config, image: Shape, classes: int, code: UserCode) -> MethodTraits:
     hyperparameters, model = hyperparameters_of(config), _network(config, image, classes, code)
     rule = build_rule(config, hyperparameters, code)
-    algorithm = build_algorithm(config, hyperparameters, classifier(model), code)
+    algorithm = build_algorithm(config, hyperparameters, classifier(model), code, classes)
     variables = model_shapes(config, image, classes, code)
     with blamed_on("--freeze", " ".join(config.freeze)):
         trained = split_frozen(variables, config.freeze)[0]
@@ -139,22 +148,29 @@ def _try_method(config: Config, image: Shape, classes: int, code: UserCode) -> M
             "x": jnp.zeros((count, *image), jnp.uint8 if image[1:] else float),
             "y": jnp.zeros(count, jnp.int32),
         }
-        return algorithm.step(state, data, Clients.from_indices([range(count)]).cohort([0]))
+        cohort = Clients.from_indices([range(count)] * size).cohort(np.arange(size))
+        return algorithm.step(state, data, cohort)
 
-    own_optimizer = is_reference(config.optimizer) and not is_reference(config.algorithm)
-    blamed = "optimizer" if own_optimizer else "algorithm"
+    stages = [name for name in ("robust", "attack") if getattr(config, name) != NONE]
+    tried = [name for name in _OWN_PARTS if is_reference(getattr(config, name))] + stages
+    blamed, size, stack_bytes = [*tried, "algorithm"][0], config.cohort_size if stages else 1, 0
     with blamed_on(flag_of(blamed), getattr(config, blamed)), kernel_choice("jax"):
-        state = jax.eval_shape(lambda v: algorithm.init(jax.random.key(0), v, clients=1), variables)
-        if is_reference(getattr(config, blamed)):
+        state = jax.eval_shape(
+            lambda v: algorithm.init(jax.random.key(0), v, clients=size), variables
+        )
+        if tried:
             after, info = jax.eval_shape(train_round, state)
+            stack_bytes = info.stack_bytes
             if (first := _types(state.server_memory)) != (later := _types(after.server_memory)):
                 raise InputError(f"its server_memory starts as {first}, and becomes {later}.")
             for name in filter(is_run_metric, info.metrics):
                 raise InputError(f"it logs {name!r}, as every run does. Choose another name.")
+    on_server = state.server_optimizer_state, state.server_memory, state.server_stage_state
     return MethodTraits(
         trained_parameters=optax.tree.size(trained["params"]),
-        server_bytes=_bytes(state.variables, state.server_optimizer_state, state.server_memory),
-        client_bytes=_bytes(tables_of(state)),
+        server_bytes=count_bytes((state.variables, on_server)),
+        client_bytes=count_bytes(tables_of(state)) // size,
+        stack_bytes=stack_bytes,
         personal=overrides(rule, "personalize"),
         whole_batch=is_reference(config.algorithm) and overrides(rule, "local_loss"),
     )
@@ -162,10 +178,6 @@ def _try_method(config: Config, image: Shape, classes: int, code: UserCode) -> M
 
 def _types(tree: PyTree) -> str:
     return ", ".join(f"{leaf.dtype}{list(leaf.shape)}" for leaf in jax.tree.leaves(tree))
-
-
-def _bytes(*trees: PyTree) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(trees))
 
 
 def _try_model(config: Config, image: Shape, classes: int, code: UserCode) -> Behaviour:

@@ -18,6 +18,7 @@ from fedjax_act.data.dataset import checksum
 from fedjax_act.data.sources.in_memory import as_dataset, memory_name
 from fedjax_act.errors import InputError
 from fedjax_act.federated.rule import Rule
+from fedjax_act.federated.transforms.transform import Aggregator, Attack, Transform
 from fedjax_act.nn.activations import ACTIVATIONS
 
 OWN_RATE = (
@@ -30,6 +31,9 @@ _INSTANCES = {
     "model": nn.Module,
     "algorithm": Rule,
     "optimizer": optax.GradientTransformation,
+    "attack": Attack,
+    "robust": Aggregator,
+    "compression": Transform,
 }
 
 

@@ -13,6 +13,7 @@ from fedjax_act.config.algorithms import ALGORITHMS, Method, method_of
 from fedjax_act.config.arguments import Arguments, check_arguments, check_taken
 from fedjax_act.config.optimizers import OPTIMIZERS, SCHEDULES
 from fedjax_act.config.partitions import PARTITIONS, check_partition
+from fedjax_act.config.stages import ATTACKS, NONE, ROBUST_RULES, check_compression
 from fedjax_act.config.user_code import is_reference
 from fedjax_act.data.sources.arrays import check_sample_shape
 from fedjax_act.data.sources.layouts import check_layout
@@ -36,6 +37,8 @@ REGISTRIES: dict[str, Mapping[str, Any]] = {
     "optimizer": OPTIMIZERS,
     "lr_schedule": SCHEDULES,
     "partition": PARTITIONS,
+    "attack": ATTACKS,
+    "robust": ROBUST_RULES,
 }
 FEEDS = ("auto", "device", "host")
 
@@ -217,6 +220,66 @@ class Config:
         False, checks.switch, "Leave out clients that are not finite, instead of ending the run."
     )
 
+    dp_epsilon: float | None = option(
+        None,
+        checks.optional(checks.positive),
+        "Train privately, with the noise that spends this budget over all rounds.",
+        Role.HOST,
+    )
+    dp_noise: float | None = _traced(
+        None,
+        checks.off_or_positive,
+        "Or with this deviation on the sum, as a multiple of the clip.",
+    )
+    dp_clip: float | None = _traced(
+        None,
+        checks.optional(checks.positive),
+        "An upload's largest norm. None: 1 with noise, else no limit.",
+    )
+    dp_delta: float = option(
+        1e-5,
+        checks.number("from 1e-10 to below 1", lambda value: 1e-10 <= value < 1),
+        "The chance that epsilon's bound fails.",
+        Role.HOST,
+    )
+    dp_noise_cohort: int | None = option(
+        None, checks.optional(checks.whole()), "Simulate the smaller noise of a cohort this large."
+    )
+    dp_population: int | None = option(
+        None,
+        checks.optional(checks.whole()),
+        "The clients from which that cohort would be drawn. None: --clients.",
+    )
+    attack: str = _choice_or_own(NONE, ATTACKS, "What attackers do")
+    attackers: int | None = option(
+        None, checks.optional(checks.whole(0)), "How many of the clients attack. None: a tenth."
+    )
+    attack_scale: float | None = _traced(
+        None,
+        checks.optional(checks.positive),
+        _for_owners("attack_scale", "The attack's strength; None is its own"),
+    )
+    robust: str = _choice_or_own(NONE, ROBUST_RULES, "What takes the mean's place")
+    robust_attackers: int | None = option(
+        None,
+        checks.optional(checks.whole(0)),
+        _for_owners("robust_attackers", "The attackers to expect in a round; None is their mean"),
+    )
+    robust_radius: float | None = _traced(
+        None,
+        checks.optional(checks.positive),
+        _for_owners("robust_radius", "The clip around the centre; None is the median distance"),
+    )
+    bucket_size: int = option(1, checks.whole(), "Uploads that are averaged before --robust.")
+    compression: str = option(
+        NONE,
+        check_compression,
+        "Of uploads: none, sign, top-k:SHARE, quantize:BITS, or your own as module:attribute.",
+    )
+    error_feedback: bool = option(
+        False, checks.switch, "Clients add what compression left out to their next update."
+    )
+
     rounds: int = option(200, checks.whole(), "Federated rounds.", Role.HOST)
     local_epochs: int = option(5, checks.whole(), "A client's passes over its data in a round.")
     local_steps: int | None = option(
@@ -343,6 +406,9 @@ class Config:
         if not self.method.centralized:
             cohort = f"{self.cohort_size} of {self.clients} clients a round"
             training += f", {cohort}, {self.describe_split()}"
+        stages = (getattr(self, name) for name in ("compression", "robust"))
+        training += "".join(f", {stage}" for stage in stages if stage != NONE)
+        training += ", private" * self.is_private + f", under {self.attack}" * (self.attack != NONE)
         return f"{self.model} with {self.act}{norm} on {Path(self.dataset).name}: {training}"
 
     def describe_split(self) -> str:
@@ -381,6 +447,10 @@ class Config:
     def schedule_spans_run(self) -> bool:
         """Whether another number of rounds would change each round's rate."""
         return "rounds" in SCHEDULES[self.lr_schedule].options.values()
+
+    @property
+    def is_private(self) -> bool:
+        return bool(self.dp_noise or self.dp_epsilon)
 
     @property
     def uses_pn(self) -> bool:

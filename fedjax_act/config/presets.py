@@ -94,6 +94,9 @@ def amend(saved: Config, **options: Any) -> Config:
     freed = [name for name, follow in FOLLOWERS.items() if getattr(saved, name) == follow(saved)]
     if not source_of(options.get("dataset", saved.dataset)).takes_data_dir:
         freed.append("data_dir")
+    if saved.dp_epsilon or "dp_epsilon" in options:  # A new run finds the noise for its budget.
+        freed.append("dp_noise")
+    freed += ["dp_epsilon"] * ("dp_noise" in options)
     return replace(saved, **dict.fromkeys(freed) | options)
 
 
@@ -107,6 +110,8 @@ def with_model_for(dataset: Dataset, config: Config, given: Collection[str]) -> 
 
 def _routed(algorithm: str, options: dict[str, Any]) -> dict[str, Any]:
     """An argument that has a flag of its own, as FedProx's mu has, is recorded as that flag."""
+    if options.get("dp_noise") and options.get("dp_epsilon"):
+        raise InputError("--dp-epsilon finds the noise that --dp-noise gives. Keep one.")
     arguments, options = dict(options.get("algorithm_args", {})), dict(options)
     for name, option in method_of(algorithm).rule.options.items():
         if name in arguments:

@@ -8,6 +8,7 @@ from fedjax_act.config.arguments import with_defaults
 from fedjax_act.config.model_check import check_activation, settle_user_model
 from fedjax_act.config.options import Config
 from fedjax_act.config.partitions import PARTITIONS
+from fedjax_act.config.stages import settle_stages
 from fedjax_act.config.user_code import UserCode, is_reference
 from fedjax_act.data.dataset import Dataset
 from fedjax_act.errors import InputError
@@ -20,6 +21,7 @@ FOLLOWERS: dict[str, Callable[[Config], Any]] = {
     "norm": lambda config: MODELS[config.model].own_norm if config.model in MODELS else None,
     "clip_norm": lambda config: config.norm and (_PN_CLIP_NORM if config.uses_pn else 0.0),
     "server_lr": lambda config: config.method.server_lr,
+    "dp_clip": lambda config: 1.0 if config.is_private else None,
 }
 
 
@@ -35,7 +37,7 @@ def settle(config: Config, dataset: Dataset, code: UserCode) -> Config:
     if is_reference(config.algorithm):
         parameters = code.parameters("algorithm", config.algorithm)
         config = replace(config, algorithm_args=with_defaults(config.algorithm_args, parameters))
-    return _settle_clients(resolve(config), dataset, code)
+    return settle_stages(_settle_clients(resolve(config), dataset, code), classes, code)
 
 
 def resolve(config: Config) -> Config:

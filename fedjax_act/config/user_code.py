@@ -24,7 +24,7 @@ from fedjax_act.nn.activations import Activation
 from fedjax_act.nn.modes import mode_values
 from fedjax_act.nn.nnx import FromNNX, as_linen
 
-CODE_OPTIONS = ("model", "act", "algorithm", "optimizer")
+CODE_OPTIONS = ("model", "act", "algorithm", "optimizer", "attack", "robust", "compression")
 UNNAMED = "<object>"  # stands for the module of an object that has no name to import
 # What a model may call each thing that it is offered.
 _SPELLINGS = {
@@ -44,7 +44,7 @@ _Result = TypeVar("_Result")
 
 
 def is_reference(name: str) -> bool:
-    return ":" in name
+    return ":" in name and name.rpartition(":")[2][:1].isidentifier()  # top-k:0.01 is none.
 
 
 def is_same_code(saved: str, given: str) -> bool:
@@ -149,6 +149,15 @@ class UserCode:
             if not isinstance(made := found(rate), optax.GradientTransformation):
                 raise InputError(f"it gives a {type(made).__name__}, not an optax optimiser.")
         return made
+
+    def stage(self, option: str, reference: str, kind: type, **offered: Any) -> Any:
+        """An instance of `kind`, or a function that makes one and may take what is `offered`."""
+        found = self._find(option, reference)
+        taken = self.parameters(option, reference) if callable(found) else {}
+        arguments = {name: value for name, value in offered.items() if name in taken}
+        if not (callable(found) or isinstance(found, kind)):
+            raise InputError(f"--{option} {reference}: it is no fedjax_act.{kind.__name__}.")
+        return self._make(option, reference, arguments, kind, f"fedjax_act.{kind.__name__}")
 
     def is_ready_made(self, optimizer: str) -> bool:
         """Whether the optimiser has a rate of its own."""

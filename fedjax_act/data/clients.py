@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, ClassVar, TypeVar
 
 import jax
@@ -17,6 +18,7 @@ from fedjax_act.data.tables import Table
 from fedjax_act.errors import InputError, check_whole
 from fedjax_act.keys import Purpose, derive
 
+_OVERFLOW = 1e-16  # the chance that a Poisson sample outgrows its room
 _ABOUT_EQUAL = 4 / 3  # the largest client's size over the mean
 
 
@@ -50,7 +52,7 @@ class Cohort:
 
     Attributes:
         ids: Each member's number in `Clients`, [cohort]. A member's random draws follow its id,
-            not its place in the cohort.
+            not its place in the cohort. `poisson_sample` fills its cohort up with -1.
         indices: The rows of the data that each member holds, [cohort, capacity]. Member `i` holds
             `indices[i, :sizes[i]]`, and the rest is padding.
         sizes: Each member's number of samples, [cohort].
@@ -64,6 +66,7 @@ class Cohort:
     population_clients: jax.Array  # the number of all clients that hold any sample
     row_count: int  # the number of rows that the tables of `State` need
     hint: _Hint
+    padded: bool = False  # whether many places may be padding, which has the id -1
     table: ClassVar[Table]  # Each instance has its own, which `indices` sets.
 
 
@@ -177,7 +180,7 @@ _register(Clients, ("table", "sizes"), ("hint",))
 _register(
     Cohort,
     ("ids", "rows", "table", "sizes", "population_size", "population_clients"),
-    ("row_count", "hint"),
+    ("row_count", "hint", "padded"),
 )
 
 
@@ -245,3 +248,47 @@ def sample(key: jax.Array, round: ArrayLike, clients: Clients, size: int) -> Coh
 def draw_ids(key: jax.Array, round: ArrayLike, population: int, size: int) -> jax.Array:
     key = derive(key, Purpose.COHORT, round)
     return jnp.sort(jax.random.choice(key, population, (size,), replace=False))
+
+
+def poisson_sample(key: jax.Array, round: ArrayLike, clients: Clients, size: int) -> Cohort:
+    """Draws a round's cohort as privacy needs it: each client on its own, `size` on average.
+
+    Arrays have one shape, so the cohort has room for as many as come in all but one round of
+    10^16. Its other places have the id -1 and no samples, and cost next to no time.
+    `epsilon_spent` accounts for this sampling, with that limit. The arguments are `sample`'s.
+
+    Example:
+        >>> clients = fa.Clients.from_indices(np.arange(1000)[:, None])
+        >>> fa.poisson_sample(jax.random.key(0), 0, clients, 20).ids.shape
+        (66,)
+    """
+    population = len(clients.sizes)
+    check_whole("the cohort's size", size, most=population)
+    return padded_cohort(clients, draw_poisson_ids(key, round, population, size))
+
+
+def padded_cohort(clients: Clients, ids: jax.Array) -> Cohort:
+    cohort, rows = clients.cohort([0]), jnp.maximum(ids, 0)
+    table, sizes = (
+        tables.of_clients(clients.table, rows),
+        jnp.where(ids < 0, 0, clients.sizes[rows]),
+    )
+    return changed(cohort, ids=ids, rows=rows, table=table, sizes=sizes, padded=True)
+
+
+def draw_poisson_ids(key: jax.Array, round: ArrayLike, population: int, size: int) -> jax.Array:
+    if size == population:
+        return jnp.arange(population)
+    # Whole numbers, since a float32 has too few values for a chance of one in a million.
+    lots = jax.random.bits(derive(key, Purpose.COHORT, round), (population,), jnp.uint32)
+    ids = jax.lax.top_k(~lots, poisson_room(population, size))[1]
+    ids = jnp.sort(jnp.where(lots[ids] < np.uint32(2**32 * size // population), ids, population))
+    return jnp.where(ids < population, ids, -1)
+
+
+@cache
+def poisson_room(population: int, size: int) -> int:
+    from scipy.special import bdtrc  # Slow to import.
+
+    counts = np.arange(size, min(population, size + 50 + 10 * math.isqrt(size)) + 1)
+    return int(counts[np.argmax(bdtrc(counts, population, size / population) < _OVERFLOW)])

@@ -41,11 +41,14 @@ class OnHost:
 class CohortFeed:
     """Gathers a cohort's samples, one client after another, into arrays of one length."""
 
-    def __init__(self, data: dict[str, np.ndarray], clients: Clients, cohort_size: int) -> None:
+    def __init__(
+        self, data: dict[str, np.ndarray], clients: Clients, cohort_size: int, padded: bool = False
+    ) -> None:
+        """Where cohorts are `padded`, `cohort_size` is their mean."""
         self._data, self._holdings = data, holdings_of(clients)
         self._sizes, self._capacity = np.asarray(clients.sizes), capacity_of(clients.table)
-        self._template = jax.device_get(changed(clients.cohort([0]), table=None))
-        self._most = max(1, int(np.sort(self._sizes)[-cohort_size:].sum()))
+        self._template = jax.device_get(changed(clients.cohort([0]), table=None, padded=padded))
+        self._most = max(1, int(np.sort(self._sizes)[0 if padded else -cohort_size :].sum()))
         usual = int(_ROOM * cohort_size * self._sizes.mean()) + 1
         self._length = min(usual, self._most)
         for array in data.values():
@@ -53,7 +56,10 @@ class CohortFeed:
 
     def gather(self, ids: np.ndarray) -> tuple[PyTree, Cohort]:
         """The cohort trains on these exactly as on the whole data, with its own rows of state."""
-        rows, sizes = np.concatenate([self._holdings[client] for client in ids]), self._sizes[ids]
+        sizes = np.where(ids < 0, 0, self._sizes[ids])
+        rows = np.concatenate(
+            [self._holdings[c][:size] for c, size in zip(ids, sizes, strict=True)]
+        )
         while self._length < len(rows):
             self._length = min(2 * self._length, self._most)
         data, length = {}, self._length

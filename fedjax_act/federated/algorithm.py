@@ -1,7 +1,7 @@
 """What every algorithm is: pure functions, a state and a report."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import jax
@@ -26,6 +26,8 @@ class State:
         client_optimizer_state: A row for each client, or None without `keep_momentum`.
         server_memory: What the rule keeps on the server.
         client_memory: What the rule keeps on the clients, with a row for each.
+        server_stage_state: That of the attack, the aggregator and the server's transform.
+        client_transform_state: That of the clients' transform, with a row for each.
     """
 
     variables: Variables
@@ -36,9 +38,12 @@ class State:
     client_optimizer_state: PyTree
     server_memory: PyTree = None
     client_memory: PyTree = None
+    server_stage_state: PyTree = None
+    client_transform_state: PyTree = None
 
 
-TABLES = ("client_optimizer_state", "client_memory")  # the fields with a row for each client
+# The fields with a row for each client.
+TABLES: tuple[str, ...] = ("client_optimizer_state", "client_memory", "client_transform_state")
 
 
 def tables_of(state: State) -> dict[str, PyTree]:
@@ -51,11 +56,15 @@ class RoundInfo:
     """What happened in one round. It is a pytree.
 
     Attributes:
-        clients: The cohort's ids, [cohort].
+        clients: The cohort's ids, [cohort], with -1 for padding.
         client_diverged: True where a client's loss or variables were not finite, [cohort].
         train_loss: The mean over all samples that the other clients saw, or NaN if none did.
         samples: The real samples trained on, counted each time that they were.
         metrics: The numbers that the rule logged, by name.
+        senders: The number of clients that took part and hold any sample.
+        upload_bytes: What each of them sent, as a plain number, with indices and scales.
+        download_bytes: What each got: the variables that train, and the rule's server memory.
+        stack_bytes: The size of the cohort's uploads side by side, or 0 if they are only summed.
     """
 
     clients: jax.Array
@@ -63,6 +72,10 @@ class RoundInfo:
     train_loss: jax.Array
     samples: jax.Array
     metrics: dict[str, jax.Array]
+    senders: jax.Array
+    upload_bytes: int = field(metadata={"static": True})
+    download_bytes: int = field(metadata={"static": True})
+    stack_bytes: int = field(metadata={"static": True})
 
 
 class Init(Protocol):

@@ -68,6 +68,7 @@ class LocalTraining:
     client: Client
     key: jax.Array
     round: jax.Array
+    attacks: jax.Array
 
     def train(self, visit: Visit, optimizer_state: optax.OptState) -> tuple[Visit, LocalState]:
         """Train the client. The number of steps is its own: one without a real sample never acts.
@@ -189,7 +190,9 @@ class LocalTraining:
         return LocalState(variables, optimizer_state, ascent_state, loss_sum)
 
     def _batch(self, positions: jax.Array) -> PyTree:
-        return take_rows(self.samples.data, self.samples.table.rows[self.client.start + positions])
+        batch = take_rows(self.samples.data, self.samples.table.rows[self.client.start + positions])
+        spoil = self.options.attack and self.options.attack.batch
+        return optax.tree.where(self.attacks, spoil(batch), batch) if spoil else batch
 
     def _key(self, purpose: Purpose, *counters: jax.Array) -> jax.Array:
         return derive(self.key, purpose, self.round, self.client.id, *counters)

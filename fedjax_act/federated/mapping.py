@@ -12,6 +12,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from fedjax_act.data.batching import batch_positions, even_size
 from fedjax_act.federated.aggregation import WeightedSum, weighted_sum
+from fedjax_act.loops import largest_side_by_side
 from fedjax_act.trees import PyTree, take_rows
 
 _DEFAULT_SAMPLES = 1024  # in training at one time, on one accelerator
@@ -56,22 +57,28 @@ def map_clients(
     cohort: Client,
     chunk: int,
     mesh: Mesh | None,
+    skip_idle: bool = False,
 ) -> tuple[WeightedSum, PyTree]:
     """Call `work` with `shared` and each client. Returns the uploads' sum and stack.
 
     Arrays come in through `shared`: one that `work` closed over would keep its type from outside
-    `shard_map`, which `zeros_like` refuses.
+    `shard_map`, which `zeros_like` refuses. With `skip_idle`, a chunk without samples gives zeros.
     """
-    run = partial(_run_chunks, work, chunk)
+    run = partial(_run_chunks, work, chunk, skip_idle)
     size, devices = len(cohort.id), 1 if mesh is None else mesh.size
     numbers = jnp.arange(devices * math.ceil(size / (devices * chunk)))
+    if skip_idle:  # Padding comes last, so the devices take turns.
+        numbers = numbers.reshape(-1, devices).T.ravel()
     total, stacked = (run if mesh is None else _spread(run, mesh))(shared, cohort, numbers)
+    if skip_idle and devices > 1:
+        stacked = take_rows(stacked, jnp.argsort(numbers))
     return total, jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2)[:size], stacked)
 
 
 def _run_chunks(
     work: Callable[[PyTree, Client], Upload],
     chunk: int,
+    skip_idle: bool,
     shared: PyTree,
     cohort: Client,
     numbers: jax.Array,
@@ -92,8 +99,13 @@ def _run_chunks(
         summed, stacked = run_chunk(number)
         return optax.tree.add(total, summed), stacked
 
-    zeros = optax.tree.zeros_like(run_chunk.eval_shape(numbers[0])[0])
-    return jax.lax.scan(add_chunk, zeros, numbers)
+    def add_unless_idle(total: WeightedSum, number: jax.Array) -> tuple[WeightedSum, PyTree]:
+        positions, real = batch_positions(number, chunk, len(cohort.id))
+        busy = largest_side_by_side((real & (cohort.size[positions] > 0)).any())
+        return jax.lax.cond(busy, add_chunk, lambda total, _: (total, zeros[1]), total, number)
+
+    zeros = optax.tree.zeros_like(run_chunk.eval_shape(numbers[0]))
+    return jax.lax.scan(add_unless_idle if skip_idle else add_chunk, zeros[0], numbers)
 
 
 def _spread(

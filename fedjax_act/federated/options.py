@@ -13,6 +13,8 @@ from fedjax_act.data.augment import Augment
 from fedjax_act.errors import InputError, check_choice, check_whole, suggestion
 from fedjax_act.federated.aggregation import AGGREGATIONS
 from fedjax_act.federated.constraints import Constraints
+from fedjax_act.federated.transforms.privacy import Privacy
+from fedjax_act.federated.transforms.transform import Aggregator, Attack, Transform, check_kind
 
 # An optax optimiser, or a function from the number of rounds done to one.
 ClientOptimizer: TypeAlias = (
@@ -20,6 +22,13 @@ ClientOptimizer: TypeAlias = (
 )
 # A learning rate, or a function from the number of rounds done to one.
 Rate: TypeAlias = ArrayLike | Callable[[jax.Array], ArrayLike]
+_STAGES = {
+    "transform": Transform,
+    "aggregator": Aggregator,
+    "server_transform": Transform,
+    "attack": Attack,
+    "privacy": Privacy,
+}
 
 
 class Keywords(TypedDict, total=False):
@@ -38,6 +47,12 @@ class Keywords(TypedDict, total=False):
     mesh: Mesh | None
     local_steps: int | None
     freeze: Sequence[str]
+    transform: Transform | None
+    aggregator: Aggregator | None
+    server_transform: Transform | None
+    attack: Attack | None
+    attackers: ArrayLike | Sequence[int]
+    privacy: Privacy | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +70,16 @@ class Options:
     mesh: Mesh | None = None
     local_steps: int | None = None
     freeze: Sequence[str] = ()
+    transform: Transform | None = None
+    aggregator: Aggregator | None = None
+    server_transform: Transform | None = None
+    attack: Attack | None = None
+    attackers: ArrayLike | Sequence[int] = ()
+    privacy: Privacy | None = None
+
+    @property
+    def has_stages(self) -> bool:
+        return any(getattr(self, name) is not None for name in _STAGES)
 
 
 def check_options(keywords: Keywords) -> Options:
@@ -66,6 +91,8 @@ def check_options(keywords: Keywords) -> Options:
         optional = name in ("client_chunk", "micro_batch_size", "local_steps")
         if (optional and value is not None) or name in ("batch_size", "epochs"):
             check_whole(name, value)
+        if name in _STAGES and value is not None:
+            check_kind(name, value, _STAGES[name])
     options = Options(**keywords)
     if options.local_steps is not None and options.epochs != 1:
         raise InputError("local_steps takes the place of epochs. Give only one of them.")
@@ -75,8 +102,16 @@ def check_options(keywords: Keywords) -> Options:
             f"not {options.mesh!r}."
         )
     freeze = (options.freeze,) if isinstance(options.freeze, str) else options.freeze
-    return replace(
-        options,
-        freeze=freeze,
-        aggregation=check_choice("aggregation", options.aggregation, AGGREGATIONS),
-    )
+    aggregation = check_choice("aggregation", options.aggregation, AGGREGATIONS)
+    if (options.attack is not None) != ("attackers" in keywords):
+        raise InputError("attack and attackers, the ids of those who make it, go together.")
+    if aggregation != "uniform" and (options.aggregator or options.privacy):
+        raise InputError(
+            "An aggregator and privacy weigh all clients alike, so aggregation must be uniform."
+        )
+    if options.privacy and (options.aggregator or (options.attack and options.attack.forge)):
+        raise InputError(
+            "privacy bounds one client's part in a sum. Its guarantee would not hold with an "
+            "aggregator, or with an attack that reads the honest uploads. Leave one out."
+        )
+    return replace(options, freeze=freeze, aggregation=aggregation)

@@ -1,6 +1,5 @@
 """The round that algorithms share: broadcast, local training, the mean, the server's step."""
 
-import textwrap
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Unpack
@@ -16,10 +15,9 @@ from fedjax_act.errors import InputError, check_number, check_whole
 from fedjax_act.federated.aggregation import (
     WeightedSum,
     client_weight,
-    population_weight,
     weighted_mean,
 )
-from fedjax_act.federated.algorithm import Algorithm, RoundInfo, State
+from fedjax_act.federated.algorithm import TABLES, Algorithm, RoundInfo, State, tables_of
 from fedjax_act.federated.freezing import with_frozen
 from fedjax_act.federated.local import (
     LocalState,
@@ -32,8 +30,18 @@ from fedjax_act.federated.loss import Loss, Variables
 from fedjax_act.federated.mapping import Client, Upload, choose_chunk, default_room, map_clients
 from fedjax_act.federated.options import ClientOptimizer, Keywords, Options, Rate, check_options
 from fedjax_act.federated.rule import Reply, Rule, Tally, Visit
+from fedjax_act.federated.stages import Aggregate, Sent, Stages, flat, zero_unless
+from fedjax_act.federated.transforms.transform import size_after
 from fedjax_act.keys import Purpose, derive
-from fedjax_act.trees import PyTree, all_finite, count_rows, take_rows
+from fedjax_act.trees import (
+    PyTree,
+    all_finite,
+    check_like,
+    copied,
+    count_bytes,
+    count_rows,
+    take_rows,
+)
 
 
 def federate(
@@ -73,9 +81,12 @@ def federate(
 
 
 class _Outcome(NamedTuple):
-    finite: jax.Array
+    """One client's. All zeros are those of a client without samples."""
+
+    diverged: jax.Array
     loss_sum: jax.Array
-    kept: PyTree
+    kept: dict[str, PyTree]  # its rows of the state's tables
+    sent: Sent | None  # if uploads are stacked
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,61 +101,74 @@ class _Rounds:
         if not isinstance(variables, Mapping) or "params" not in variables:
             raise InputError('variables must be a dict with the trained values under "params".')
         # Copies, so that donating the state leaves the caller's arrays alone.
-        variables = jax.tree.map(_copy, dict(variables))
-        round, momentum = jnp.zeros((), jnp.int32), None
+        variables = jax.tree.map(copied, dict(variables))
+        round, momentum, stages = jnp.zeros((), jnp.int32), None, self._stages
         if self.options.keep_momentum:
             momentum = self._optimizer_at(round).init(variables["params"])
-        tables = momentum, self.rule.client_memory(variables)
-        if self.options.keep_momentum or tables[1] is not None:
+        tables = momentum, self.rule.client_memory(variables), stages.client_state(variables)
+        if self.options.keep_momentum or tables[1] is not None or jax.tree.leaves(tables):
             rows = check_whole("Where clients keep momentum or memory, init's clients", clients)
-            tables = jax.tree.map(lambda leaf: jnp.repeat(_copy(leaf)[None], rows, axis=0), tables)
+            tables = jax.tree.map(lambda leaf: jnp.repeat(copied(leaf)[None], rows, axis=0), tables)
         return State(
             variables=variables,
             round=round,
             diverged=jnp.zeros((), bool),
             key=jnp.copy(key),
             server_optimizer_state=self._server_optimizer.init(variables["params"]),
-            client_optimizer_state=tables[0],
-            server_memory=jax.tree.map(_copy, self.rule.server_memory(variables)),
-            client_memory=tables[1],
+            server_memory=jax.tree.map(copied, self.rule.server_memory(variables)),
+            server_stage_state=stages.server_state(variables) if self.options.has_stages else None,
+            **dict(zip(TABLES, tables, strict=True)),
         )
 
     def step(self, state: State, data: PyTree, cohort: Cohort) -> tuple[State, RoundInfo]:
         # A diverged run that is scanned on trains nobody.
         cohort = changed(cohort, sizes=jnp.where(state.diverged, 0, cohort.sizes))
-        options = self.options
-        summed, outcomes = self._map(self._upload, state, data, cohort)
-        tally = self._tally(state, summed, population_weight(options.aggregation, cohort))
+        options, stages = self.options, self._stages
+        attacks, present = stages.attacks(cohort.ids), cohort.sizes > 0
+        training = changed(cohort, sizes=jnp.where(attacks & stages.forges, 0, cohort.sizes))
+        skip_idle = cohort.padded or stages.forges
+        summed, outcomes = self._map(self._upload, state, data, training, skip_idle)
+        uploads, finite, kept = outcomes.sent or summed.total[0], ~outcomes.diverged, outcomes.kept
+        written = dict.fromkeys(TABLES, finite & (training.sizes > 0))
+        memory = None
+        if stages.forges:
+            own = take_rows(state.client_transform_state, cohort.rows)
+            uploads, own, memory, sound = stages.forged(
+                uploads, own, state, cohort.ids, finite & present
+            )
+            finite &= sound
+            kept, written["client_transform_state"] = (
+                kept | {"client_transform_state": own},
+                finite & present,
+            )
+        weights = jnp.where(finite, client_weight(options.aggregation, cohort.sizes), 0)
+        aggregate, stage_state = stages.aggregate(state, cohort, uploads, weights)
+        tally = self._tally(state, aggregate)
         moved = self._serve(state, tally)
-        metrics = weighted_mean(summed.total[2], summed.weight)
+        moved["server_stage_state"] = (
+            stage_state | {"attack": memory} if stages.forges else stage_state
+        )
+        metrics = weighted_mean(summed.total[1], summed.weight)
         metrics |= _checked_metrics("server_metrics", self.rule.server_metrics(tally), metrics)
 
-        finite = outcomes.finite
-        clients_good = finite.all() | (options.drop_diverged & (summed.weight > 0))
-        good = ~state.diverged & clients_good & all_finite((moved[0], moved[2]))
-        before = state.variables, state.server_optimizer_state, state.server_memory
-        variables, server, server_memory = optax.tree.where(good, moved, before)
-        tables = state.client_optimizer_state, state.client_memory
-        trained = good & finite & (cohort.sizes > 0)
-        momenta, client_memory = _write_rows(tables, cohort.rows, outcomes.kept, trained)
-        state = replace(
-            state,
-            variables=variables,
-            server_optimizer_state=server,
-            client_optimizer_state=momenta,
-            server_memory=server_memory,
-            client_memory=client_memory,
-            round=state.round + good,
-            diverged=~good,
-        )
-        seen = count_samples(options, cohort.sizes)
-        return state, RoundInfo(
+        good = ~state.diverged & self._goes_on(finite, attacks, weights)
+        good &= all_finite((moved["variables"], moved["server_memory"]))
+        moved = optax.tree.where(good, moved, {name: getattr(state, name) for name in moved})
+        for name, table in tables_of(state).items():
+            moved[name] = _write_rows(table, cohort.rows, kept[name], good & written[name])
+        seen, extra = count_samples(options, training.sizes), count_bytes(aggregate.extra)
+        info = RoundInfo(
             clients=cohort.ids,
             client_diverged=~finite,
             train_loss=outcomes.loss_sum.sum(where=finite) / seen.sum(where=finite),
             samples=seen.sum(),
             metrics=metrics,
+            senders=present.sum(),
+            upload_bytes=size_after(options.transform, state.variables) + extra,
+            download_bytes=count_bytes((state.variables, state.server_memory)),
+            stack_bytes=count_bytes(outcomes.sent),
         )
+        return replace(state, **moved, round=state.round + good, diverged=~good), info
 
     def client_models(self, state: State, data: PyTree, cohort: Cohort) -> Variables:
         def upload(shared: tuple[State, Samples], client: Client) -> Upload:
@@ -157,7 +181,12 @@ class _Rounds:
         return self.rule.personalize(state.variables, take_rows(state.client_memory, client))
 
     def _map(
-        self, work: Callable[[PyTree, Client], Upload], state: State, data: PyTree, cohort: Cohort
+        self,
+        work: Callable[[PyTree, Client], Upload],
+        state: State,
+        data: PyTree,
+        cohort: Cohort,
+        skip_idle: bool = False,
     ) -> tuple[WeightedSum, PyTree]:
         count_rows("data", data)
         _check_tables(state, cohort)
@@ -167,7 +196,19 @@ class _Rounds:
         chunk = choose_chunk(options.client_chunk, len(cohort.ids), default_room(images), devices)
         samples = Samples(data, packed(cohort.table), cohort.hint.mean_size)
         clients = Client(cohort.ids, cohort.rows, samples.table.starts, cohort.sizes)
-        return map_clients(work, (state, samples), clients, chunk, mesh)
+        return map_clients(work, (state, samples), clients, chunk, mesh, skip_idle)
+
+    def _goes_on(self, finite: jax.Array, attacks: jax.Array, weights: jax.Array) -> jax.Array:
+        """Whether a round counts, given which of its clients were finite."""
+        if self.options.privacy:  # To stop would tell of one client's data.
+            return jnp.ones((), bool)
+        if self.options.aggregator:
+            return (finite | attacks).all() | (weights > 0).any()
+        return finite.all() | (self.options.drop_diverged & (weights > 0).any())
+
+    @property
+    def _stages(self) -> Stages:
+        return Stages(self.options)
 
     @property
     def _server_optimizer(self) -> optax.GradientTransformation:
@@ -211,56 +252,71 @@ class _Rounds:
             client=client,
             key=state.key,
             round=state.round,
+            attacks=self._stages.attacks(client.id),
         )
         return training.train(visit, momentum)
 
     def _upload(self, shared: tuple[State, Samples], client: Client) -> Upload:
         visit, local = self._train(*shared, client)
         reply = _checked_reply(self.rule.reply(visit, local.variables), visit)
-        sent = reply.update, reply.extra
+        state, stages = shared[0], self._stages
+        sent = stages.attacked(Sent(reply.update, reply.extra), state, client.id)
+        own, checked = None, (sent, reply.client_memory, local.loss_sum)
+        if self.options.transform and not stages.forges:  # Else it follows the forgery.
+            own = take_rows(state.client_transform_state, client.row)
+            update, own = stages.transformed(sent.update, own, state, client.id)
+            sent, checked = sent._replace(update=update), (checked, update)
         # A client without samples counts for nothing, so a rule may divide by its steps.
-        finite = all_finite((sent, reply.client_memory, local.loss_sum)) | (client.size == 0)
+        finite = all_finite(checked) | (client.size == 0)
+        weight = jnp.where(finite, client_weight(self.options.aggregation, client.size), 0)
+        sent, metrics = stages.clipped(sent)
+        metrics |= _checked_metrics("reply", reply.metrics or {}, metrics)
         momentum = local.optimizer_state if self.options.keep_momentum else None
+        kept = dict(zip(TABLES, (momentum, reply.client_memory, own), strict=True))
+        stacked = None
+        if stages.stacks:
+            sent = zero_unless(weight > 0, sent)
+            stacked = sent._replace(update=flat(sent.update))
         return Upload(
-            weight=jnp.where(finite, client_weight(self.options.aggregation, client.size), 0),
-            summed=(*sent, _checked_metrics("reply", reply.metrics or {}, ())),
-            stacked=_Outcome(finite, local.loss_sum, (momentum, reply.client_memory)),
+            weight=weight,
+            summed=(None if stages.stacks else sent, metrics),
+            stacked=_Outcome(~finite, local.loss_sum, kept, stacked),
         )
 
-    def _tally(self, state: State, summed: WeightedSum, everyone: jax.Array) -> Tally:
-        # Under "population" the absent clients count, with updates of 0.
-        weight = everyone if self.options.aggregation == "population" else summed.weight
+    def _tally(self, state: State, aggregate: Aggregate) -> Tally:
         return Tally(
-            update=weighted_mean(summed.total[0], weight),
-            extra=weighted_mean(summed.total[1], summed.weight),
-            share=summed.weight / jnp.maximum(everyone, 1),
+            **aggregate._asdict(),
             server=state.variables,
             server_memory=state.server_memory,
             round=state.round,
-            mean_update=weighted_mean(summed.total[0], summed.weight),
             key=derive(state.key, Purpose.RULE_SERVER, state.round),
             _rate=self._rate_at(state.round),
         )
 
-    def _serve(self, state: State, tally: Tally) -> tuple[PyTree, ...]:
-        """The server's next variables, optimiser state and memory."""
+    def _serve(self, state: State, tally: Tally) -> dict[str, PyTree]:
+        """The server's next variables, optimiser state and memory, by their fields."""
         combined = self.rule.combine(tally)
         if not (isinstance(combined, tuple | list) and len(combined) == 2):
             raise InputError("combine must return two things: the update, and the server's memory.")
         update, memory = combined
-        _check_like("combine's update", dict(update), state.variables)
-        _check_like("combine's memory", memory, state.server_memory)
+        check_like("combine's update", dict(update), state.variables)
+        check_like("combine's memory", memory, state.server_memory)
         # The optimiser moves `params` alone: it could turn a variance negative.
         params = state.variables["params"]
         gradient = optax.tree.cast_like(optax.tree.scale(-1, update["params"]), params)
         step, server = self._server_optimizer.update(gradient, state.server_optimizer_state, params)
-        return optax.apply_updates(state.variables, {**update, "params": step}), server, memory
+        variables: PyTree = optax.apply_updates(state.variables, {**update, "params": step})
+        return {
+            "variables": self._stages.with_positive_variances(variables, state.variables),
+            "server_optimizer_state": server,
+            "server_memory": memory,
+        }
 
 
 def _checked_reply(reply: Reply, visit: Visit) -> Reply:
     if not isinstance(reply, Reply):
         raise InputError(f"reply must return a Reply, not a {type(reply).__name__}.")
-    _check_like("reply's client_memory", reply.client_memory, visit.client_memory)
+    check_like("reply's client_memory", reply.client_memory, visit.client_memory)
     for new, old in zip(
         *map(jax.tree.leaves, (reply.client_memory, visit.client_memory)), strict=True
     ):
@@ -269,14 +325,6 @@ def _checked_reply(reply: Reply, visit: Visit) -> Reply:
         ):
             raise InputError("client_memory starts as integers, and gets floats. Start it at 0.0.")
     return reply
-
-
-def _check_like(name: str, given: PyTree, expected: PyTree) -> None:
-    def outline(tree: PyTree) -> str:
-        return textwrap.shorten(str(jax.tree.map(jnp.shape, tree)), 120)
-
-    if jax.tree.structure(given) != jax.tree.structure(expected):
-        raise InputError(f"{name} must be shaped like {outline(expected)}, not {outline(given)}.")
 
 
 def _checked_metrics(method: str, metrics: Any, taken: Collection[str]) -> dict[str, jax.Array]:
@@ -290,13 +338,9 @@ def _checked_metrics(method: str, metrics: Any, taken: Collection[str]) -> dict[
     return {name: jnp.asarray(value, jnp.float32) for name, value in metrics.items()}
 
 
-def _copy(value: ArrayLike) -> jax.Array:
-    return jnp.array(value, jnp.result_type(value))
-
-
 def _check_tables(state: State, cohort: Cohort) -> None:
     """Beyond a table's end, JAX would read the last client's row and write nothing."""
-    for column in jax.tree.leaves((state.client_optimizer_state, state.client_memory)):
+    for column in jax.tree.leaves(tables_of(state)):
         if len(column) < cohort.row_count:
             raise InputError(
                 f"The state has room for {len(column)} clients, but the cohort is drawn from "

@@ -19,7 +19,7 @@ class Cost:
     parameters: int
     features: int  # one image's outputs of all convolutions and linear layers
     operations: int  # of one image's forward pass, as if convolutions were direct
-    head: tuple[str, ...]  # the path of the last of those layers
+    head: tuple[str, ...] = ()  # the path of the last of those layers
 
 
 def count_cost(model: nn.Module, image_shape: tuple[int, ...]) -> tuple[Cost, PyTree]:

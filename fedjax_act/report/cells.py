@@ -58,6 +58,11 @@ class Cell:
         values = (run.at_picked_round(metric) for run in self.finished.values())
         return interval([value for value in values if value is not None])
 
+    def spent(self, cost: str) -> float | None:
+        """In all rounds: the mean over the finished runs, if all of them logged it."""
+        mean = interval([float(run.spent(cost)[-1]) for run in self.finished.values()]).mean
+        return None if mean is None or math.isnan(mean) else mean
+
     def across_clients(self, metric: str) -> Interval:
         """At the last round, over the finished runs that measured it."""
         values = [100 * run.curves[metric][-1] for run in self.finished.values()]

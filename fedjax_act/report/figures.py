@@ -46,6 +46,16 @@ def sections(study: Study) -> list[Section]:
             _curves(study, "test_accuracy", study.cells),
         ),
         (
+            "Accuracy against bytes",
+            "All that the clients have sent by each round, with indices and scales.",
+            _against(study, "bytes_up", "compression"),
+        ),
+        (
+            "Accuracy against epsilon",
+            "The privacy spent by each round. A simulated one is that of a larger federation.",
+            _against(study, "epsilon", "dp_epsilon", "dp_noise"),
+        ),
+        (
             "Activations",
             "As in the activation paper's Figure 1: their curves, and where there are both "
             "centralized and federated runs, final accuracy with 95% intervals over seeds.",
@@ -72,7 +82,9 @@ def sections(study: Study) -> list[Section]:
     return [section for section in filled if section.pictures]
 
 
-def _curves(study: Study, metric: str, cells: list[Cell], axis: str = "") -> Iterator[Picture]:
+def _curves(
+    study: Study, metric: str, cells: list[Cell], axis: str = "", against: str = ""
+) -> Iterator[Picture]:
     axes = [axis] if axis else _line_axes(study)
     for rivals in group(cells, study.without(*axes)):
         for start in range(0, len(rivals), len(COLOURS)):
@@ -84,7 +96,15 @@ def _curves(study: Study, metric: str, cells: list[Cell], axis: str = "") -> Ite
                 for number, cell in enumerate(rivals[start : start + len(COLOURS)])
             }
             caption = _caption(rivals[0], study.without(*axes))
-            yield Picture(caption, partial(panels.draw_curves, metric, lines))
+            simulated = against == "epsilon" and any(c.config.dp_noise_cohort for c in rivals)
+            draw = partial(panels.draw_curves, metric, lines, against=against)
+            yield Picture(caption + " (simulated epsilon)" * simulated, draw)
+
+
+def _against(study: Study, cost: str, *own_axes: str) -> Iterator[Picture]:
+    axis = next((name for name in own_axes if name in study.axes), "")
+    cells = [cell for cell in study.cells if cell.spent(cost)]
+    return _curves(study, "test_accuracy", cells, axis, cost)
 
 
 def _figure_1(study: Study) -> Iterator[Picture]:

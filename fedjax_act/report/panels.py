@@ -1,7 +1,7 @@
 """The kinds of picture on a report's page."""
 
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,20 +12,34 @@ from fedjax_act.plotting import legend, pen
 from fedjax_act.report.cells import Cell
 from fedjax_act.report.formats import printable
 from fedjax_act.report.intervals import interval, margins
+from fedjax_act.report.records import Record
 
 ACCURACY = "Test accuracy (%)"
 QUANTITIES = {"test_accuracy": ACCURACY, "test_loss": "Test loss", "train_loss": "Training loss"}
+COSTS = {"bytes_up": "Megabytes sent to the server", "epsilon": "Epsilon spent"}
 _MOST_MARKERS, _MOST_NAMED_CLASSES = 12, 20
 
 
-def draw_curves(metric: str, lines: dict[str, tuple[int, Cell]], figure: Any) -> None:
-    """`lines` gives each label its pen's number and its cell."""
+def draw_curves(
+    metric: str, lines: dict[str, tuple[int, Cell]], figure: Any, against: str = ""
+) -> None:
+    """`lines` gives each label its pen's number and its cell. `against` is one of `COSTS`."""
+
+    def places(runs: Iterable[Record], measured: np.ndarray) -> np.ndarray:
+        if not (against and len(measured)):
+            return measured + 1
+        return np.mean([run.spent(against)[measured] for run in runs], axis=0)
+
     axes, drawn = figure.subplots(), []
     scale = 100 if metric == "test_accuracy" else 1
     for number, cell in lines.values():
         curves = scale * np.array([run.curves[metric] for run in cell.finished.values()], ndmin=2)
         measured = np.flatnonzero(~np.isnan(curves).any(0))
-        rounds, curves, style = measured + 1, curves[:, measured], pen(number)
+        rounds, curves, style = (
+            places(cell.finished.values(), measured),
+            curves[:, measured],
+            pen(number),
+        )
         every = max(1, len(rounds) // _MOST_MARKERS)
         drawn += axes.plot(rounds, mean := curves.mean(0), markevery=every, **style)
         if len(curves) > 1:
@@ -34,10 +48,18 @@ def draw_curves(metric: str, lines: dict[str, tuple[int, Cell]], figure: Any) ->
         for run in (run for run in cell.runs.values() if run.status != "finished"):
             curve = scale * run.curves[metric]
             measured = np.flatnonzero(~np.isnan(curve))
-            axes.plot(measured + 1, curve[measured], ":", color=style["color"], linewidth=1)
-            axes.plot(measured[-1:] + 1, curve[measured[-1:]], "x", color=style["color"])
-    axes.xaxis.get_major_locator().set_params(integer=True)
-    _finish(axes, "Round", QUANTITIES[metric], drawn, list(lines))
+            axes.plot(
+                xs := places([run], measured),
+                curve[measured],
+                ":",
+                color=style["color"],
+                linewidth=1,
+            )
+            axes.plot(xs[-1:], curve[measured[-1:]], "x", color=style["color"])
+    axes.xaxis.get_major_locator().set_params(integer=not against)
+    if against == "bytes_up":
+        axes.set_xscale("log")
+    _finish(axes, COSTS.get(against, "Round"), QUANTITIES[metric], drawn, list(lines))
 
 
 def draw_trend(

@@ -15,6 +15,7 @@ from fedjax_act.storage.saved_config import read_config
 
 CLIENT_METRICS = tuple(f"client_accuracy_{name}" for name in ("mean", "deviation", "worst_tenth"))
 METRICS = ("test_accuracy", "test_loss", "train_loss", "validation_accuracy", *CLIENT_METRICS)
+METRICS += ("epsilon", "bytes_up", "bytes_down")
 _ROUNDING = 1e-7  # Accuracies are float32, in which 9 of 10 is less than 0.9.
 _STATUSES = ("finished", "stopped", "diverged", "interrupted", "failed")
 
@@ -41,6 +42,10 @@ class Record:
         """The first tested round with at least this accuracy, from 0 to 1."""
         reached = np.flatnonzero(self.curves["test_accuracy"] >= target - _ROUNDING)
         return int(reached[0]) + 1 if len(reached) else None
+
+    def spent(self, cost: str) -> np.ndarray:
+        """By the end of each round: "epsilon", or the megabytes of "bytes_up" or "bytes_down"."""
+        return self.curves[cost] if cost == "epsilon" else self.curves[cost].cumsum() / 1e6
 
     @property
     def picked_round(self) -> int | None:

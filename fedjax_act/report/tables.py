@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from fedjax_act.config.stages import describe_account
 from fedjax_act.report.axes import ABSENT, LAYERS, describe, rank, word
 from fedjax_act.report.cells import ACCURACIES, Cell, Study, group
 from fedjax_act.report.comparisons import Difference
@@ -38,7 +39,7 @@ def text_tables(study: Study, differences: list[Difference], target: float | Non
     tables = [*_accuracy(study), *_differences(study, differences)]
     if target is not None:
         tables += _rounds_to(study, target), *_rounds_saved(study, differences, target)
-    tables += _picked(study), _across_clients(study), _published(study)
+    tables += _picked(study), _across_clients(study), _costs(study), _published(study)
     tables += _not_counted(study), _doubts(study), _followers(study), _subject(study)
     return [table for table in tables if table.rows]
 
@@ -54,6 +55,7 @@ def number_tables(
     guessing = any(cell.at_chance for cell in study.cells)
     validated = any(run.picked_round for cell in study.cells for run in cell.runs.values())
     picked = _PICKED if validated else {}
+    private = any(cell.config.is_private for cell in study.cells)
     several = any(each.baselines_own(axes) for each in differences)
 
     def plain(value: Any) -> Any:
@@ -74,6 +76,7 @@ def number_tables(
             others - diverged,
             *rounds,
             *[cell.at_chance] * guessing,
+            *[cell.spent("epsilon"), int(bool(cell.config.dp_noise_cohort))] * private,
             *(value for metric in picked.values() for value in cell.picked(metric)[:2]),
         ]
 
@@ -100,6 +103,7 @@ def number_tables(
     contents = {
         "report.csv": (
             [*axes, *numbers, "seeds", "diverged", "unfinished", *to_target, *chance]
+            + ["epsilon", "epsilon_simulated"] * private
             + [f"{name}_{statistic}" for name in picked for statistic in statistics],
             list(map(of_cell, study.cells)),
         ),
@@ -244,6 +248,21 @@ def _picked(study: Study) -> Table:
     )
     header = [*down, "Validation", "Test", "Seeds"]
     return Table("At the round that validation picks", note, header, rows)
+
+
+def _costs(study: Study) -> Table:
+    def row(cell: Cell) -> list[str]:
+        traffic = [f"{cell.spent(cost):,.2f}" for cost in ("bytes_up", "bytes_down")]
+        if (epsilon := cell.spent("epsilon")) is None:
+            return [*_place(cell, down), *traffic, *["", "", "not private"] * private]
+        account = f"{epsilon:.3g}", f"{cell.config.dp_delta:g}", describe_account(cell.config)
+        return [*_place(cell, down), *traffic, *account]
+
+    down, private = study.axes or ["act"], any(cell.config.is_private for cell in study.cells)
+    header = [*down, "MB up", "MB down", *["Epsilon", "Delta", "Accounted for"] * private]
+    rows = [row(cell) for cell in study.cells if cell.spent("bytes_up") is not None]
+    title = "Traffic and privacy" if private else "Traffic"
+    return Table(title, "Over all of a run's rounds and clients.", header, rows, int(private))
 
 
 def _across_clients(study: Study) -> Table:

@@ -33,6 +33,8 @@ _NUMBERED = {  # the stored name, and the field of `State`
     "clients": "client_optimizer_state",
     "server_memory": "server_memory",
     "client_memory": "client_memory",
+    "server_stages": "server_stage_state",
+    "client_transform": "client_transform_state",
 }
 _LARGE = 2**26  # bytes
 _KEPT, _UNFINISHED = "kept", "tmp"

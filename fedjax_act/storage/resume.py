@@ -12,7 +12,7 @@ from fedjax_act.errors import InputError
 from fedjax_act.storage import checkpoints, run_folder
 from fedjax_act.storage.saved_config import SavedConfig, read_config
 
-_FREE = ("rounds", *SOURCE_OPTIONS, *NEUTRAL_OPTIONS)
+_FREE = ("rounds", "dp_epsilon", *SOURCE_OPTIONS, *NEUTRAL_OPTIONS)
 
 
 def fixed_options(config: Config) -> dict[str, Any]:

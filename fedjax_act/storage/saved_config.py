@@ -9,7 +9,15 @@ from fedjax_act.config.options import OPTIONS, Config
 from fedjax_act.errors import InputError, check_whole, suggestion
 from fedjax_act.storage.run_folder import CONFIG, FORMAT_VERSION
 
-_RECORDED = ("format_version", "preset", "versions", "device", "data_checksum", "checksums")
+_RECORDED = (
+    "format_version",
+    "preset",
+    "versions",
+    "device",
+    "data_checksum",
+    "checksums",
+    "attacker_ids",
+)
 
 
 class SavedConfig(NamedTuple):

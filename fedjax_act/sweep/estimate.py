@@ -49,8 +49,8 @@ def estimate(runs: list[PlannedRun]) -> Estimate:
 
     idle = min(time_round(0, 0)[1] for _ in range(2))
     clients, most_samples = compiled.tuning.client_chunk, config.batch_size
-    # A GPU's round may take as long with less data, and the host's feed has the sizes already.
-    if jax.default_backend() != "cpu" or compiled.tuning.host_feed:
+    # A GPU's round may take as long with less data, and a fed or private one has other clients.
+    if jax.default_backend() != "cpu" or compiled.tuning.host_feed or config.is_private:
         idle, clients, most_samples = 0, len(cohort), int(sizes.max())
     while True:
         images, seconds = time_round(clients, most_samples)

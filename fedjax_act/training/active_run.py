@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 
+from fedjax_act.config.stages import epsilon_after
 from fedjax_act.errors import InputError
 from fedjax_act.federated.algorithm import RoundInfo, State
 from fedjax_act.federated.loss import Variables
@@ -112,6 +113,8 @@ class Run:
             (trained.info, trained.scores, state.diverged)
         )
         line = _line(round, info, trained.seconds)
+        if config.is_private:
+            line["epsilon"] = epsilon_after(config, round)
         self._drawn.update(line["clients"])
         reason = None
         if diverged:
@@ -211,10 +214,12 @@ class Run:
 def _line(round: int, info: RoundInfo, seconds: float) -> Line:
     line = {
         "round": round,
-        "clients": info.clients.tolist(),
+        "clients": info.clients[info.clients >= 0].tolist(),
         "train_loss": float(info.train_loss),
         "images": int(info.samples),
         "seconds": seconds,
+        "bytes_up": int(info.senders) * info.upload_bytes,
+        "bytes_down": int(info.senders) * info.download_bytes,
         **{name: float(value) for name, value in info.metrics.items()},
     }
     if culprits := info.clients[info.client_diverged].tolist():

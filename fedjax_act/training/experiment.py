@@ -25,7 +25,14 @@ from fedjax_act.config.options import Config
 from fedjax_act.config.settle import settle
 from fedjax_act.config.user_code import UserCode, blamed_on
 from fedjax_act.data.augment import Augment, crop_and_flip
-from fedjax_act.data.clients import Clients, Cohort, draw_ids
+from fedjax_act.data.clients import (
+    Clients,
+    Cohort,
+    draw_ids,
+    draw_poisson_ids,
+    poisson_sample,
+    sample,
+)
 from fedjax_act.data.dataset import Dataset, checksum
 from fedjax_act.data.sources.registry import read_dataset
 from fedjax_act.federated.algorithm import Algorithm, RoundInfo, State
@@ -41,7 +48,7 @@ from fedjax_act.training import client_accuracy
 from fedjax_act.training.tuning import Tuning, feeds_from_host, tune
 from fedjax_act.trees import PyTree, take_rows
 
-_RESIDUAL_SAMPLES = 5000
+_RESIDUAL_SAMPLES, _MADE_UP_SAMPLES = 5000, 256
 
 
 class RunInputs(NamedTuple):
@@ -125,18 +132,21 @@ class Experiment:
         if weights:
             variables = unflatten_dict(flatten_dict(variables) | flatten_dict(weights))
         else:
+            shown = self._made_up(key) if self.config.is_private else (data, inputs.clients)
             with self._arithmetic():
-                variables = calibrate(model, variables, key, data, inputs.clients)
+                variables = calibrate(model, variables, key, *shown)
         rows = 1 if self.tuning.host_feed else self.config.clients
         algorithm = self._algorithm(inputs.hyperparameters)
         return algorithm.init(derive(key, Purpose.TRAINING), variables, clients=rows)
 
     def draw(self, key: jax.Array, round: jax.Array) -> jax.Array:
         """The ids of a round's cohort."""
-        return draw_ids(key, round, self.config.clients, self.config.cohort_size)
+        draw = draw_poisson_ids if self.config.is_private else draw_ids
+        return draw(key, round, self.config.clients, self.config.cohort_size)
 
     def round(self, state: State, inputs: RunInputs, data: PyTree) -> tuple[State, RoundInfo]:
-        cohort = inputs.clients.cohort(self.draw(state.key, state.round))
+        draw = poisson_sample if self.config.is_private else sample
+        cohort = draw(state.key, state.round, inputs.clients, self.config.cohort_size)
         return self.round_of(inputs.hyperparameters, state, data, cohort)
 
     def round_of(
@@ -204,11 +214,19 @@ class Experiment:
             hyperparameters,
             classifier(self.model(hyperparameters)),
             self.code,
+            len(self.dataset.class_names),
             augment=self.augment,
             client_chunk=self.tuning.client_chunk,
             micro_batch_size=self.tuning.micro_batch_size,
             mesh=self.mesh,
         )
+
+    def _made_up(self, key: jax.Array) -> tuple[PyTree, Clients]:
+        """Noise on which PN can start under privacy, since it tells of no client's data."""
+        shape = _MADE_UP_SAMPLES, *self.dataset.train["x"].shape[1:]
+        mean, deviation = (jnp.array(each, ndmin=len(shape)) for each in self.standardization)
+        noise = jax.random.normal(derive(key, Purpose.CALIBRATION, 0, 0), shape)
+        return {"x": mean + deviation * noise}, Clients.from_indices([range(_MADE_UP_SAMPLES)])
 
     def _residual_sizes(
         self, model: nn.Module, state: State, train: PyTree

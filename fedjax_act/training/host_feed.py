@@ -62,9 +62,12 @@ class HostFeed:
     def start(self, host: State, placed: State, clients: Clients, rounds: int) -> FedState:
         """`placed` is `host` on the devices, without its tables."""
         count, size = len(clients.sizes), self._experiment.config.cohort_size
+        room = len(self._draw(host.key, 0))
         ids = host.client_ids if isinstance(host, CompactState) else np.arange(count)
-        tables = HostTables.start(tables_of(host), ids, count, rounds * size)
-        feed = CohortFeed(self._experiment.dataset.train, clients, size)
+        tables = HostTables.start(tables_of(host), ids, count, rounds * room)
+        feed = CohortFeed(
+            self._experiment.dataset.train, clients, size, self._experiment.config.is_private
+        )
         ahead = _Ahead(feed, np.asarray(host.key))
         return FedState(**vars(placed), tables=tables, rounds_tried=int(host.round), ahead=ahead)
 
@@ -81,7 +84,11 @@ class HostFeed:
 
     def after(self, before: Any, trained: State, ids: jax.Array) -> FedState:
         round = before.rounds_tried + 1
-        tables = before.tables.after(Written(round, *self._fetch((ids, tables_of(trained)))))
+        ids, kept = self._fetch((ids, tables_of(trained)))
+        count = int((ids >= 0).sum())  # Padding comes last.
+        tables = before.tables.after(
+            Written(round, *jax.tree.map(lambda a: a[:count], (ids, kept)))
+        )
         bare = with_tables(trained, None)
         return FedState(**vars(bare), tables=tables, rounds_tried=round, ahead=before.ahead)
 
@@ -96,7 +103,7 @@ class HostFeed:
         def read(number: int, clients: np.ndarray) -> np.ndarray:
             flat = np.minimum(clients, self._experiment.config.clients - 1).ravel()
             column = self._tested[0].read_column(number, flat)
-            return column.reshape(*clients.shape, *column.shape[1:])
+            return column.reshape(clients.shape + column.shape[1:])
 
         columns, structure = jax.tree.flatten(self._tested[0].columns)
         on_host = (

@@ -16,6 +16,7 @@ from fedjax_act.config.objects import name_objects
 from fedjax_act.config.options import Config
 from fedjax_act.config.presets import with_model_for
 from fedjax_act.config.settle import resolve
+from fedjax_act.config.stages import describe_account, epsilon_after
 from fedjax_act.config.user_code import UserCode
 from fedjax_act.errors import InputError, naming_arguments
 from fedjax_act.nn.conv.native.build import uses_kernels
@@ -226,6 +227,11 @@ def _conclude(config: Config, folder: Path, say: Callable[[str], None]) -> Outco
             f"Final accuracy {summary['final_accuracy']:.2%}, best {summary['best_accuracy']:.2%}, "
             f"{summary['images_per_second']:,.0f} images a second. See {folder / run_folder.CURVES}"
         )
+    if summary.get("epsilon"):
+        say(
+            f"It spent epsilon {summary['epsilon']:.4g} at delta {summary['delta']:g} "
+            f"({summary['epsilon_for']})."
+        )
     if "picked_round" in summary:
         say(
             f"Validation picks round {summary['picked_round']}, with "
@@ -279,6 +285,19 @@ def _describe(experiment: Experiment, cost: RunCost) -> str:
         lines.append(
             f"Products are rounded to {products}; --matmul-precision=highest keeps float32."
         )
+    if config.is_private:
+        lines.append(
+            f"Privacy: uploads are clipped to {config.dp_clip:g}, and their sum gets noise of "
+            f"{config.dp_noise:g} times that. All rounds spend epsilon "
+            f"{epsilon_after(config, config.rounds):.4g} at delta {config.dp_delta:g} "
+            f"({describe_account(config)})."
+        )
+    elif config.dp_clip:
+        lines.append(
+            "Uploads are clipped, which is not private without --dp-epsilon or --dp-noise."
+        )
+    if cost.stack_bytes:
+        lines.append(f"The cohort's uploads are stacked, in {cost.stack_bytes / 1e6:,.1f} MB.")
     if experiment.tuning.host_feed:
         state = f", and up to {cost.host_bytes / 1e9:,.2f} GB of clients' state" * bool(
             cost.host_bytes

@@ -81,8 +81,10 @@ def round_progress(rounds: int, before: int) -> Generator[Callable[[dict[str, An
         left = timedelta(seconds=round((now - started) / (done - before) * (rounds - done)))
         if "test_accuracy" in line:
             accuracy = f"accuracy {line['test_accuracy']:.1%}"
-        loss = "not finite" if line["train_loss"] is None else f"{line['train_loss']:.4g}"
-        status = f"loss {loss}, {accuracy}, {left} left"
+        loss = "not finite" if line.get("images", 1) else "of no sample"
+        loss = loss if line["train_loss"] is None else f"{line['train_loss']:.4g}"
+        spent = f", epsilon {line['epsilon']:.3g}" if line.get("epsilon") else ""
+        status = f"loss {loss}, {accuracy}{spent}, {left} left"
         bar.update(task, completed=done, description=status)
         if bar.disable:
             say(f"Round {done}/{rounds}: {status}")

@@ -1,7 +1,7 @@
 """What a run is asked for: a preset or a saved config first, then what the user gave."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -115,6 +115,12 @@ def make_request(given: dict[str, Any]) -> Request:
     else:
         preset, origin = (preset, f"Preset {preset}.") if preset else _preset_for_hardware()
         config = preset_config(preset, **options)
+    if resumed and resumed.config.is_private and config.is_private:
+        # Its noise stays, and so does its budget, unless another is given.
+        own = ("dp_noise", "dp_epsilon")
+        config = replace(
+            config, **{n: getattr(config, n) or getattr(resumed.config, n) for n in own}
+        )
     return Request(
         config=config,
         given=tuple(options),

@@ -14,6 +14,7 @@ class RunCost:
     test_images: int
     operations: int  # as if convolutions were direct; a backward pass counts as two forward
     least_bytes: int  # weights and their copies; images and activations come on top
+    stack_bytes: int = 0  # the cohort's uploads side by side, which are among those
     host_bytes: int = 0  # the state of the clients that can be drawn, where the host keeps it
 
     def describe(self) -> str:
@@ -44,7 +45,10 @@ def count_run_cost(experiment: Experiment) -> RunCost:
         training_images=training_images,
         test_images=test_images,
         operations=cost.operations * (3 * training_images + test_images),
-        least_bytes=4 * (1 + 3 * chunk) * traits.trained_parameters + 3 * state,
+        least_bytes=4 * (1 + 3 * chunk) * traits.trained_parameters
+        + 3 * state
+        + 2 * traits.stack_bytes,
+        stack_bytes=traits.stack_bytes,
         host_bytes=fed * drawn * traits.client_bytes,
     )
 
@@ -66,5 +70,6 @@ def check_memory(cost: RunCost, available: int | None) -> None:
         raise InputError(
             f"The weights alone need {cost.least_bytes / 1e9:,.1f} GB, and the device has "
             f"{available / 1e9:,.1f} GB. Lower --width or --client-chunk, or where "
-            "clients keep their momentum or an algorithm's memory, --participation or --clients."
+            "clients keep their momentum or an algorithm's memory or their uploads are stacked, "
+            "--participation or --clients."
         )

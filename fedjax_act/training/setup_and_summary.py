@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from fedjax_act.config.options import Config
+from fedjax_act.config.stages import describe_account
 from fedjax_act.data.dataset import Dataset
 from fedjax_act.nn.conv.native.build import uses_kernels
 from fedjax_act.storage.run_folder import CONFIG, FORMAT_VERSION, SUMMARY, read_metrics, write_json
@@ -40,6 +42,7 @@ def write_config(
         "device": describe_device() | {"products": products, "kernels": kernels} | asdict(tuning),
         "data_checksum": experiment.data_checksum,
         "checksums": code,
+        **_attackers(experiment),
     }
     write_json(folder / CONFIG, record)
 
@@ -66,6 +69,8 @@ def write_summary(
         "at_chance": bool(accuracies) and chance < 1 and accuracies[-1] <= chance + margin,
         **{name: value for name, value in last.items() if name.startswith("client_accuracy")},
         **_picked(tested),
+        **_privacy(experiment.config, lines),
+        **_attackers(experiment),
         "test_held_out": experiment.dataset.held_out,
         "class_names": experiment.dataset.class_names,
         "input": describe_input(experiment.dataset, experiment.standardization),
@@ -94,3 +99,15 @@ def _picked(tested: list[dict[str, Any]]) -> dict[str, Any]:
         "picked_validation_accuracy": best["validation_accuracy"],
         "picked_accuracy": best["test_accuracy"],
     }
+
+
+def _privacy(config: Config, lines: list[dict[str, Any]]) -> dict[str, Any]:
+    if not config.is_private:
+        return {}
+    spent = lines[-1]["epsilon"] if lines else 0.0
+    return {"epsilon": spent, "delta": config.dp_delta, "epsilon_for": describe_account(config)}
+
+
+def _attackers(experiment: Experiment) -> dict[str, Any]:
+    ids = experiment.inputs.hyperparameters.get("attacker_ids")
+    return {} if ids is None else {"attacker_ids": ids.tolist()}

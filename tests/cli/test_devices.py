@@ -15,11 +15,11 @@ LOAD_SECONDS = int(os.environ.get("FEDJAX_ACT_TEST_LOAD_SECONDS", "35"))
 AROUND_LOADING = """
 import pathlib, time
 from fedjax_act.training import experiment
-load, loaded = experiment.load_dataset, pathlib.Path({mark!r})
+load, loaded = experiment.read_dataset, pathlib.Path({mark!r})
 def replacement(*arguments, **keywords):
     {action}
     return load(*arguments, **keywords)
-experiment.load_dataset = replacement
+experiment.read_dataset = replacement
 """
 
 
@@ -109,7 +109,7 @@ jax.distributed.initialize = functools.partial(usual, heartbeat_timeout_seconds=
 def test_a_follower_without_the_data_stops_both_and_the_coordinator_leads(small, tmp_path):
     # As on a TPU pod, the coordinator's host is not JAX's process 0.
     swapped = "import jax; jax.process_index = lambda: {}\n"
-    lost = AROUND_LOADING.format(mark="", action="arguments = ['absent.npz']")
+    lost = AROUND_LOADING.format(mark="", action="arguments = ['absent.npz', print]")
     before = swapped.format(1), swapped.format(0) + lost
     with two_processes(small, (tmp_path / "0", tmp_path / "1"), before) as (leader, follower):
         assert "Error: Process 1: " in finish(leader, 2)

@@ -80,7 +80,7 @@ def test_each_algorithm_takes_each_normalisation_or_says_why_not(stripes):
         ([f"--model={OWN}:WithPN", "--pn-form=literal"], "--pn-form=literal would change nothing"),
         ([f"--model={OWN}:WithPN", "--noise-variance=0.5"], "takes no argument `norm`"),
         ([f"--model={OWN}:Plain", "--micro-batch-size=2"], "same dropout"),
-        ([f"--model={OWN}:ten_classes"], "shape (2, 3), not (2, 10)"),
+        ([f"--model={OWN}:ten_classes"], "shape (6, 3), not (6, 10)"),
         ([f"--model={OWN}:Broken"], "own_models.py)"),
         ([f"--model={OWN}:Missing"], "no attribute 'Missing'"),
         (["--model=no/such/file.py:Net"], "no file"),

@@ -31,7 +31,7 @@ def test_the_run_folder(finished, stripes):
     names = {"config.json", "partition.json", "metrics.jsonl", "summary.json", "curves.png"}
     assert {path.name for path in finished.glob("[!.]*")} == {*names, "checkpoints"}
     config = read(finished, "config.json")
-    assert (config["format_version"], config["act"], config["width"]) == (1, "tanh", 4)
+    assert (config["format_version"], config["act"], config["width"]) == (2, "tanh", 4)
     assert config["versions"]["jax"] == jax.__version__
 
     counts = np.array(read(finished, "partition.json")["class_counts"])

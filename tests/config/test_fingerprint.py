@@ -161,3 +161,9 @@ def test_runs_of_edited_code_are_neither_pooled_nor_taken_as_done(write, stripes
     told = capsys.readouterr().err
     assert "is not recorded" in told
     assert "other versions: jax 0.1 and" in told
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("make", [fa.top_k, fa.sign_flip, fa.centered_clip, fa.FedProx])
+def test_the_packages_own_objects_are_known_by_their_settings(make):
+    assert fingerprint(make(0.1)) == fingerprint(make(0.1)) != fingerprint(make(0.2))

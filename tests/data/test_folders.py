@@ -1,5 +1,6 @@
 import os
 import unicodedata
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -137,6 +138,7 @@ def test_what_is_damaged_or_ambiguous_is_named(root, damage, cause):
 
 def test_what_cannot_fit_is_refused_before_anything_is_decoded(root, monkeypatch):
     monkeypatch.setattr(memory, "host_memory", lambda: 10**9)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=10**9))
     monkeypatch.setattr("PIL.ImageFile.ImageFile.load", lambda _: pytest.fail("decoded"))
     with pytest.raises(fa.InputError, match=r"3 images of 20000x20000.* 3\.6 GB"):
         load(root, image_size=20_000)

@@ -67,3 +67,9 @@ def test_a_third_set_gets_no_false_advice_and_no_false_names(tmp_path):
 def test_a_failed_download_says_how_to_supply_the_file():
     with pytest.raises(fa.InputError, match=r"train-images-idx3-ubyte\.gz.*data_dir"):
         fa.load_dataset("mnist")
+
+
+def test_mnist_in_another_order_is_mnist(tmp_path):
+    labels = np.arange(10, dtype=np.uint8).repeat(idx.RELEASES["mnist"].class_sizes)
+    write(tmp_path, [labels[:, None, None], labels] * 2)
+    assert fa.load_dataset("mnist", data_dir=tmp_path, notify=pytest.fail).class_names[9] == "9"

@@ -1,4 +1,5 @@
 import zipfile
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -182,14 +183,15 @@ def test_resizing_keeps_each_channel_to_itself(save):
 
 def test_what_cannot_fit_is_refused_from_its_header(save, monkeypatch):
     monkeypatch.setattr(memory, "host_memory", lambda: 8 * 10**9)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=6 * 10**9))
     path = save(x_train=None)
     with zipfile.ZipFile(path, "a") as archive, archive.open("x_train.npy", "w") as member:
         header = {"descr": "<f4", "fortran_order": False, "shape": (10**6, 100, 100)}
         np.lib.format.write_array_header_1_0(member, header)
-    with pytest.raises(fa.InputError, match=r"need 50\.0 GB.*75%.*6\.0 GB"):
+    with pytest.raises(fa.InputError, match=r"need 50\.0 GB.*disk.*6\.0 GB"):
         fa.load_dataset(path)
     for source in ("digits", save()):
-        with pytest.raises(fa.InputError, match="GB to load"):
+        with pytest.raises(fa.InputError, match="too much for the memory"):
             fa.load_dataset(source, image_size=10**5)
 
 

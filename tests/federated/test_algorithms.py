@@ -11,7 +11,7 @@ import fedjax_act as fa
 from fedjax_act.storage import checkpoints
 from tests import quadratics as q
 from tests.federated.test_papers import PAPERS
-from tests.runs import on_two_devices
+from tests.runs import on_cpu_devices
 
 
 @pytest.mark.parametrize("name", q.NAMES)
@@ -44,8 +44,8 @@ def test_the_contract(name, tmp_path):
     same(q.scanned(algorithm, replace(half, key=jax.random.wrap_key_data(half.key)), q.COHORTS[2:]))
 
 
-def test_each_algorithm_on_two_devices():
-    on_two_devices("""
+def test_each_algorithm_on_cpu_devices():
+    on_cpu_devices("""
 import chex, jax
 from tests import quadratics as q
 mesh = jax.sharding.Mesh(jax.devices(), "clients")

@@ -16,7 +16,7 @@ import fedjax_act as fa
 from fedjax_act.nn.conv.dispatch import convolution_method
 from fedjax_act.nn.conv.stacked import METHODS
 from tests.arrays import normal
-from tests.runs import on_two_devices
+from tests.runs import on_cpu_devices
 
 pytestmark = pytest.mark.quick
 
@@ -92,7 +92,7 @@ def test_forward_mode_and_second_derivatives():
 
 
 def test_on_a_mesh():
-    on_two_devices("""
+    on_cpu_devices("""
 import chex, jax, jax.numpy as jnp, numpy as np, optax
 from jax.sharding import PartitionSpec as P
 import fedjax_act as fa

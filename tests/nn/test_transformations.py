@@ -13,7 +13,7 @@ from fedjax_act.nn.adapter import apply, initialize
 from fedjax_act.nn.conv.native.build import kernel_choice
 from fedjax_act.nn.norms import BatchNorm, GroupNorm
 from tests.arrays import assert_close, calls_kernels, normal
-from tests.runs import on_two_devices
+from tests.runs import on_cpu_devices
 
 
 class Own(nn.Module):
@@ -159,7 +159,7 @@ def test_an_exported_function_needs_no_kernels(small_model):
 
 
 def test_on_a_mesh():
-    on_two_devices("""
+    on_cpu_devices("""
 import jax, numpy as np
 from jax.sharding import Mesh, PartitionSpec as P
 from tests.nn.test_transformations import Own, assert_close, kernel_choice, prepared, stack

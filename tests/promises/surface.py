@@ -47,13 +47,26 @@ CHOICES = {
     "gelu": ("tanh", "erf"),
     "resnet_act": ("everywhere", "stem"),
     "deviations": ("training-set", "released-code"),
+    "attack": config.ATTACKS,
+    "robust": config.ROBUST_RULES,
+    "compression": ("none", "sign", "top-k:0.01", "quantize:4"),
     "feed": config.FEEDS,
     "precision": ("float32", "bfloat16"),
     "matmul_precision": ("default", "highest"),
 }
 # Only the package makes these, so their fields are public and their constructors are not.
 RETURNED = {"Cohort": ("ids", "indices", "sizes")} | dict.fromkeys(
-    ("Algorithm", "RoundInfo", "Progress", "SavedRuns", "State", "Tally", "Visit")
+    (
+        "Algorithm",
+        "Context",
+        "Stack",
+        "RoundInfo",
+        "Progress",
+        "SavedRuns",
+        "State",
+        "Tally",
+        "Visit",
+    )
 )
 
 

@@ -10,6 +10,7 @@ import pytest
 import fedjax_act as fa
 from fedjax_act.cli.main import execute
 from fedjax_act.storage import checkpoints
+from fedjax_act.storage.client_rows import rows_by_client
 from tests.runs import assert_same_run, contents
 
 pytestmark = pytest.mark.quick
@@ -89,7 +90,10 @@ def test_one_that_orbax_left_unmerged_under_brackets_is_recovered(small, finishe
     assert execute(["run", *small, "--rounds=2", f"--out={folder}"]) == 0
     path = checkpoints.newest(folder)
     stored = checkpoints.read(path)
-    del stored["format"]  # Only format 1 was ever written so.
+    # Only format 1 was ever written so. It has a row for every client.
+    rows = rows_by_client(stored.pop("client_ids"), 20)
+    stored["clients"] = jax.tree.map(lambda table: table[rows], stored["clients"])
+    del stored["format"]
     shutil.rmtree(path)
     checkpoints._checkpointer().save(path, jax.device_get(stored))
     assert not (path / "manifest.ocdbt").exists()

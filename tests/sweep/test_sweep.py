@@ -20,6 +20,7 @@ from fedjax_act.sweep.on_ray import _do_task_in, share_cluster
 from fedjax_act.sweep.plan import plan_runs
 from fedjax_act.sweep.task import Job, Shared, Task, make_tasks
 from fedjax_act.sweep.workers import Hardware, _own_hardware, make_seats
+from fedjax_act.training.progress import Messages
 from tests.runs import (
     assert_same_run,
     contents,
@@ -123,7 +124,7 @@ def test_a_dry_run_counts_and_measures_and_writes_nothing(small, tmp_path, capsy
 )
 def test_tasks_share_a_compilation_and_keep_the_workers_busy(workers, sizes, tmp_path):
     file = sweep_file(tmp_path, "[grid]\nseed = [0, 1]\nact = ['relu', 'tanh']\nalpha = [1, 2]")
-    runs = plan_runs(read_sweep(file, {"preset": "quick"}), tmp_path, None, print)
+    runs = plan_runs(read_sweep(file, {"preset": "quick"}), tmp_path, None, Messages())
     tasks = make_tasks(runs, workers, Shared())
     assert [len(task.jobs) for task in tasks] == sizes
     assert all(len({job.config.act for job in task.jobs}) == 1 for task in tasks)

@@ -85,7 +85,7 @@ def test_objects_without_a_name_give_the_same_run_and_are_asked_for_again(base, 
     assert "fa.run(resume=True, out=..., dataset=...)" in capsys.readouterr().err
     assert execute(["run", "--resume", "--rounds=4", "--out=own", f"--dataset={stripes}"]) == 2
     assert "fa.run(resume=True, out=..., model=...)" in capsys.readouterr().err
-    with pytest.raises(fa.InputError, match="other options: --optimizer was"):
+    with pytest.raises(fa.InputError, match=r"code of <object>:optimizer_.* has changed"):
         fa.run(**objects(rate=0.03), resume=True, rounds=4, out="own")
     own = fa.run(**objects(), resume=True, rounds=4, out="own")
     assert losses(own) == pytest.approx(losses(named), rel=1e-5)
@@ -116,7 +116,7 @@ class Branches(fa.Rule):
     ("options", "cause"),
     [
         ({"round": 3}, "Did you mean rounds?"),
-        ({"rounds": "3"}, "--rounds must be a whole number"),
+        ({"rounds": "3"}, "`rounds` must be a whole number"),
         ({"algorithm": Pull, "algorithm_args": {"strenght": 1}}, "Did you mean strength?"),
         ({"model_args": {"gian": 1}}, "Did you mean gain?"),
         ({"model_args": {"gain": np.ones(2)}}, "pass the finished object"),

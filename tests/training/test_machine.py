@@ -103,9 +103,7 @@ def test_a_jobs_memory_limit_is_found_in_any_group_above(monkeypatch, tmp_path, 
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(memory, "_OWN_GROUPS", tmp_path / "own")
     monkeypatch.setattr(memory, "_GROUPS", tmp_path)
-    memory.check_fits(2_900_000, "These")
-    with pytest.raises(fa.InputError, match="75% of the memory"):
-        memory.check_fits(3_100_000, "These")
+    assert memory.host_memory() == 4_000_000
 
 
 @pytest.mark.filterwarnings("ignore:flock not supported")

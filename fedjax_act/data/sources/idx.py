@@ -31,7 +31,7 @@ class Release:
     checksums: tuple[str, ...]  # of `FILES`, compressed
     folders: tuple[str, ...]  # where other tools keep it under their data folder
     class_names: tuple[str, ...]
-    is_balanced: bool
+    class_sizes: tuple[int, ...]  # in training
     first_labels: tuple[str, str]  # of each split, by which it is told from sets of its form
 
 
@@ -46,7 +46,7 @@ RELEASES = {
         ),
         folders=("mnist", "MNIST/raw"),
         class_names=tuple("0123456789"),
-        is_balanced=False,
+        class_sizes=(5923, 6742, 5958, 6131, 5842, 5421, 5918, 6265, 5851, 5949),
         first_labels=("5041921314", "7210414959"),
     ),
     "fashion_mnist": Release(
@@ -62,7 +62,7 @@ RELEASES = {
             *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
             *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
         ),
-        is_balanced=True,
+        class_sizes=(6000,) * 10,
         first_labels=("9003027255", "9211614657"),
     ),
 }
@@ -103,13 +103,19 @@ def _class_names(
 ) -> tuple[str, ...]:
     """Many sets have files of these names and sizes, so the labels must show which one it is."""
     release, starts = RELEASES[name], tuple("".join(map(str, own[:10])) for own in labels)
-    if starts == release.first_labels and max(own.max() for own in labels) <= 9:
+    sizes, in_range = tuple(np.bincount(labels[0])), max(own.max() for own in labels) <= 9
+    # Unequal sizes tell a set in any order. Many sets have equal ones.
+    if in_range and (
+        starts == release.first_labels or (sizes == release.class_sizes and np.ptp(sizes))
+    ):
         return release.class_names
     for other, known in RELEASES.items():
-        if other != name and set(starts) & set(known.first_labels):
+        if other != name and (
+            set(starts) & set(known.first_labels) or (sizes == known.class_sizes and np.ptp(sizes))
+        ):
             raise InputError(f"{folder} holds labels of {other}. Use --dataset={other}.")
-    whole, balanced = len(labels[0]) == _TRAINING_IMAGES, np.ptp(np.bincount(labels[0])) == 0
-    if max(own.max() for own in labels) > 9 or (whole and balanced != release.is_balanced):
+    whole = len(labels[0]) == _TRAINING_IMAGES
+    if not in_range or (whole and sizes != release.class_sizes):
         raise InputError(
             f"{folder} does not hold {name}, whose classes have other sizes. To read another set "
             "of this form, give that folder as --dataset, without --data-dir."

@@ -130,9 +130,11 @@ def _read_csv(file: Path, is_label: Callable[[str], bool]) -> Sheet:
     with file.open("rb") as stored:
         table = pyarrow.csv.read_csv(
             stored,
-            pyarrow.csv.ReadOptions(False, 2**24, skip_rows=lines, column_names=names),
+            pyarrow.csv.ReadOptions(
+                use_threads=False, block_size=2**24, skip_rows=lines, column_names=names
+            ),
             pyarrow.csv.ParseOptions(
-                separator,
+                delimiter=separator,
                 newlines_in_values=True,
                 ignore_empty_lines=False,
                 invalid_row_handler=judge,

@@ -39,5 +39,12 @@ def fedavg(loss: Loss, optimizer: ClientOptimizer, **options: Unpack[Keywords]) 
             holds the whole state and data.
         freeze: Patterns of the parameters that do not train, such as `["conv1", "layer*"]`. One
             that starts with "!" thaws. The optimisers and the rule see only the others.
+        transform: A `Transform` of each client's update, such as `error_feedback(top_k(0.01))`.
+        aggregator: An `Aggregator` in place of the mean, such as `median()`. A client that is not
+            finite then has no vote, and the run goes on.
+        server_transform: A `Transform` of the aggregate, before the rule combines it.
+        attack: An `Attack`, such as `sign_flip()`.
+        attackers: The ids of the clients that make the attack. They may be traced.
+        privacy: A `Privacy`, which clips after `transform` and adds noise to the sum.
     """
     return federate(Rule(), loss, optimizer, **options)

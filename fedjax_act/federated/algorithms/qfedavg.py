@@ -44,4 +44,7 @@ class QFedAvg(Rule):
         )
 
     def combine(self, tally: Tally) -> tuple[Variables, PyTree]:
-        return with_scaled_params(tally.update, 1 / jnp.maximum(tally.extra, 1e-30)), None
+        # Privacy's noise can take the divisor below 0.
+        return with_scaled_params(
+            tally.update, jnp.where(tally.extra > 1e-30, 1 / tally.extra, 0)
+        ), None

@@ -1,0 +1,191 @@
+"""The attacks, robust rules, compression and privacy that options name, and which go together."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from fedjax_act.config import checks
+from fedjax_act.config.arguments import parameters_of
+from fedjax_act.config.registry import Entry
+from fedjax_act.config.user_code import UserCode, blamed_on, is_reference
+from fedjax_act.errors import InputError, check_choice
+from fedjax_act.federated.accounting import epsilon_spent, noise_for_budget
+from fedjax_act.federated.transforms import attacks, compression, robust
+from fedjax_act.federated.transforms.privacy import Privacy, clip
+from fedjax_act.federated.transforms.transform import Aggregator, Attack, Transform, chain
+
+NONE = "none"
+_SCALED, _COUNTED = {"scale": "attack_scale"}, {"attackers": "robust_attackers"}
+ATTACKS = {
+    NONE: Entry(lambda: None),
+    "sign-flip": Entry(attacks.sign_flip, **_SCALED),
+    "label-flip": Entry(attacks.label_flip),
+    "noise": Entry(attacks.noise_attack, **_SCALED),
+    "alie": Entry(attacks.alie, **_SCALED),
+    "mimic": Entry(attacks.mimic),
+}
+ROBUST_RULES = {
+    NONE: Entry(lambda: None),
+    "median": Entry(robust.median),
+    "trimmed-mean": Entry(robust.trimmed_mean, **_COUNTED),
+    "krum": Entry(robust.krum, **_COUNTED),
+    "multi-krum": Entry(robust.multi_krum, **_COUNTED),
+    "geometric-median": Entry(robust.geometric_median),
+    "centered-clip": Entry(robust.centered_clip, radius="robust_radius"),
+}
+# Each with the rule for the number after its colon, and an example of that.
+_COMPRESSORS: dict[str, tuple[Any, Any, Any]] = {
+    NONE: (lambda: None, None, None),
+    "top-k": (compression.top_k, checks.fraction, 0.01),
+    "quantize": (compression.quantize, checks.whole(most=16), 4),
+    "sign": (compression.sign, None, None),
+}
+
+
+def check_compression(flag: str, value: Any) -> str:
+    if isinstance(value, str) and is_reference(value):
+        return checks.named_or_imported(())(flag, value)
+    word, _, number = str(value).partition(":")
+    _, check, example = _COMPRESSORS[name := check_choice(flag, word, _COMPRESSORS)]
+    if check is None:
+        if number:
+            raise InputError(f"{flag}={name} takes no number.")
+        return name
+    try:
+        return f"{name}:{check(f'The number in {flag}={name}:{example}', type(example)(number))}"
+    except InputError:
+        raise
+    except ValueError:
+        raise InputError(f"{flag} must be as in {flag}={name}:{example}, not {value!r}.") from None
+
+
+def attacker_count(config: Any) -> int:
+    usual = max(1, config.clients // 10) if config.attackers is None else config.attackers
+    return 0 if config.attack == NONE else usual
+
+
+def build_stages(
+    config: Any, values: dict[str, Any], classes: int, code: UserCode
+) -> dict[str, Any]:
+    """As `fedavg`'s options. `values` holds the run's options, with the traced ones."""
+    stages: dict[str, Any] = {"aggregator": _aggregator(config, values, code)}
+    if config.attack != NONE:
+        stages |= {"attack": _attack(config, values, classes, code)}
+        stages |= {"attackers": values["attacker_ids"]}
+    transforms = [_compressor(config, code)] if config.compression != NONE else []
+    if config.dp_noise:
+        stages["privacy"] = Privacy(
+            clip=values["dp_clip"],
+            noise=values["dp_noise"],
+            cohort=config.cohort_size,
+            clients=config.clients,
+            noise_cohort=config.dp_noise_cohort,
+        )
+    elif config.dp_clip:
+        transforms.append(clip(values["dp_clip"]))
+    return stages | {"transform": chain(*transforms) if transforms else None}
+
+
+def settle_stages(config: Any, classes: int, code: UserCode) -> Any:
+    """With the noise that the budget allows. Refuses what is undefined, or would not be private."""
+    if attacker_count(config) >= config.clients:
+        raise InputError(
+            f"--attack needs fewer --attackers than the {config.clients:,} clients, and has "
+            f"{attacker_count(config):,}."
+        )
+    if config.aggregation != "uniform" and (config.is_private or config.robust != NONE):
+        reason = "Under --robust each client has one vote, since an attacker could claim any size"
+        if config.is_private:
+            reason = "Under privacy no weight or divisor may depend on the clients' sizes"
+        raise InputError(
+            f"{reason}, and --aggregation is {config.aggregation}. Add --aggregation=uniform."
+        )
+    if not config.is_private:
+        return config
+    if config.robust != NONE:
+        raise InputError(
+            f"Privacy's noise hides one clipped upload in a sum. One upload can move "
+            f"--robust={config.robust} by more, so the guarantee would not hold. Leave one out."
+        )
+    if config.attack != NONE and _attack(config, vars(config), classes, code).forge:
+        raise InputError(
+            f"--attack={config.attack} puts an honest client's upload into the attackers' too, "
+            "beyond its clip, so privacy's guarantee would not hold. Leave one out."
+        )
+    return _settle_noise(config)
+
+
+def account_of(config: Any) -> dict[str, Any]:
+    """The federation whose privacy is accounted for, as `epsilon_spent` takes it."""
+    clients = config.dp_noise_cohort and config.dp_population
+    cohort = config.dp_noise_cohort or config.cohort_size
+    return {"delta": config.dp_delta, "clients": clients or config.clients, "cohort": cohort}
+
+
+def epsilon_after(config: Any, rounds: int) -> float:
+    return epsilon_spent(config.dp_noise, rounds=rounds, **account_of(config))
+
+
+def describe_account(config: Any) -> str:
+    account = account_of(config)
+    cohort = f"cohorts of {account['cohort']:,} from {account['clients']:,} clients"
+    if config.dp_noise_cohort:
+        return f"simulated: the noise of {cohort}, though {config.cohort_size:,} train"
+    return (
+        f"Poisson {cohort}"
+        if account["cohort"] < account["clients"]
+        else "all clients in each round"
+    )
+
+
+def _settle_noise(config: Any) -> Any:
+    account = account_of(config)
+    if not config.cohort_size <= account["cohort"] <= account["clients"]:
+        raise InputError(
+            f"--dp-noise-cohort must be from the {config.cohort_size:,} clients that train in a "
+            f"round to --dp-population, which is {account['clients']:,}."
+        )
+    if config.dp_noise is None:
+        with blamed_on("--dp-epsilon", f"{config.dp_epsilon:g}"):
+            noise = noise_for_budget(config.dp_epsilon, rounds=config.rounds, **account)
+        return replace(config, dp_noise=noise)
+    spent = epsilon_after(config, config.rounds)
+    if spent > (config.dp_epsilon or math.inf) * (1 + 1e-6):
+        raise InputError(
+            f"With this run's noise of {config.dp_noise:g}, {config.rounds:,} rounds would spend "
+            f"an epsilon of {spent:.4g}, and its budget is {config.dp_epsilon:g}. To spend that, "
+            f"add --dp-epsilon={math.ceil(100 * min(spent, 1e9)) / 100:g}."
+        )
+    return config
+
+
+def _attack(config: Any, values: dict[str, Any], classes: int, code: UserCode) -> Attack:
+    if is_reference(config.attack):
+        return code.stage("attack", config.attack, Attack, classes=classes)
+    entry = ATTACKS[config.attack]
+    offered = {"classes": classes} if "classes" in parameters_of(entry.factory) else {}
+    return entry.build(values, **offered)
+
+
+def _aggregator(config: Any, values: dict[str, Any], code: UserCode) -> Aggregator | None:
+    expected = config.robust_attackers
+    if expected is None:
+        drawn = math.ceil(attacker_count(config) * config.cohort_size / config.clients)
+        expected = drawn or max(1, config.cohort_size // 10)
+    if is_reference(config.robust):
+        aggregator = code.stage("robust", config.robust, Aggregator)
+    else:
+        aggregator = ROBUST_RULES[config.robust].build(values | {"robust_attackers": expected})
+    if aggregator is None or config.bucket_size == 1:
+        return aggregator
+    return robust.bucketed(aggregator, config.bucket_size)
+
+
+def _compressor(config: Any, code: UserCode) -> Transform:
+    if is_reference(config.compression):
+        transform = code.stage("compression", config.compression, Transform)
+    else:
+        name, _, number = config.compression.partition(":")
+        make, _, example = _COMPRESSORS[name]
+        transform = make(type(example)(number)) if number else make()
+    return compression.error_feedback(transform) if config.error_feedback else transform

@@ -1,0 +1,1 @@
+"""What happens to uploads between the clients and the server's optimiser. Pure."""

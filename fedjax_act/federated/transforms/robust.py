@@ -1,0 +1,225 @@
+"""Aggregators that a minority of uploads cannot carry away. Each client has one vote."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from fedjax_act.errors import InputError, check_number, check_whole
+from fedjax_act.federated.transforms.transform import (
+    Aggregator,
+    Context,
+    Stack,
+    check_kind,
+    folded,
+)
+from fedjax_act.keys import per_position
+from fedjax_act.trees import PyTree
+
+_LONGEST_NETWORK = 64  # rows. XLA's sort is far slower on short columns, but compiles at once.
+_BLOCK = 2**17  # values that stay in a CPU's cache
+
+
+def median() -> Aggregator:
+    """Makes the median of each value (Yin et al., 2018). Of two in the middle, their mean."""
+    return _stateless(_median)
+
+
+def trimmed_mean(attackers: int) -> Aggregator:
+    """Makes each value's mean without its `attackers` least and greatest (Yin et al., 2018).
+
+    It needs `2 * attackers + 1` rows. In a round with fewer votes, it is the median.
+    """
+    check_whole("attackers", attackers, least=0)
+
+    def combine(stack: Stack) -> jax.Array:
+        _check_rows("The trimmed mean", stack, attackers, 2 * attackers + 1)
+        return _trimmed(stack, attackers)
+
+    return _stateless(combine)
+
+
+def krum(attackers: int) -> Aggregator:
+    """Makes Krum (Blanchard et al., 2017), which takes the one upload nearest to its neighbours.
+
+    Of n uploads, each is scored by its squared distances to the `n - attackers - 2` nearest
+    others. It needs `2 * attackers + 3` rows. In a round with fewer votes, at least one counts.
+    """
+    check_whole("attackers", attackers, least=0)
+    return _stateless(lambda stack: _krum(stack, attackers, 1))
+
+
+def multi_krum(attackers: int) -> Aggregator:
+    """Makes Multi-Krum: the mean of all uploads but the `attackers` that `krum` scores worst."""
+    check_whole("attackers", attackers, least=0)
+    return _stateless(lambda stack: _krum(stack, attackers, stack.votes.sum() - attackers))
+
+
+def geometric_median(iterations: int = 8) -> Aggregator:
+    """Makes the point with the least sum of distances to the uploads (Pillutla et al., 2022).
+
+    Args:
+        iterations: Of Weiszfeld's algorithm, which starts from the median of each value.
+    """
+    check_whole("iterations", iterations)
+
+    def combine(stack: Stack) -> jax.Array:
+        def improve(_: jax.Array, centre: jax.Array) -> jax.Array:
+            distances = _distances(stack, centre)
+            smoothing = jnp.maximum(1e-6 * _middle(distances, stack.votes), 1e-20)
+            weights = 1 / jnp.maximum(distances, smoothing)
+            return mean_of(stack.rows, jnp.where(stack.votes, weights, 0))
+
+        return jax.lax.fori_loop(0, iterations, improve, _median(stack))
+
+    return _stateless(combine)
+
+
+def centered_clip(radius: ArrayLike | None = None) -> Aggregator:
+    """Makes centred clipping (Karimireddy et al., 2021): `c + mean(clip(upload - c, radius))`.
+
+    The centre c is the last round's result, and at first the median of each value.
+
+    Args:
+        radius: By default the median of the uploads' distances from the centre, in each round.
+    """
+    if radius is not None:
+        check_number("radius", radius, "above 0", lambda value: value > 0)
+
+    def update(stack: Stack, state: PyTree, context: Context) -> tuple[jax.Array, PyTree]:
+        centre = jax.lax.cond(state["started"], lambda: state["centre"], partial(_median, stack))
+        distances = _distances(stack, centre)
+        limit = _middle(distances, stack.votes) if radius is None else radius
+        shares = jnp.where(distances > limit, limit / distances, 1) * jnp.isfinite(distances)
+        weights = shares * stack.votes / jnp.maximum(stack.votes.sum(), 1)
+        centre = (1 - weights.sum()) * centre + row_sum(stack.rows, weights)
+        return centre, {"centre": centre, "started": state["started"] | stack.votes.any()}
+
+    return Aggregator(lambda row: {"centre": row, "started": jnp.zeros((), bool)}, update)
+
+
+def bucketed(aggregator: Aggregator, size: int) -> Aggregator:
+    """Gives `aggregator` the means of random groups of uploads (Karimireddy et al., 2022).
+
+    Groups are more alike than clients with different data are. They are drawn in each round from
+    the uploads that vote, and the last may be short.
+
+    Args:
+        aggregator: Such as `median()`.
+        size: The uploads in a group.
+    """
+    check_kind("aggregator", aggregator, Aggregator)
+    check_whole("size", size)
+
+    def update(stack: Stack, state: PyTree, context: Context) -> tuple[jax.Array, PyTree]:
+        count, buckets = len(stack.votes), math.ceil(len(stack.votes) / size)
+        lots = jax.vmap(jax.random.bits)(per_position(folded(context, 0).key, count))
+        order = jnp.lexsort((lots, ~stack.votes))
+        members = jnp.resize(order, (buckets, min(size, count)))
+        real = jnp.arange(members.size).reshape(members.shape) < stack.votes.sum()
+        rows = jax.vmap(lambda own, votes: mean_of(stack.rows[own], votes))(members, real)
+        groups = Stack(rows=rows, votes=real.any(1), clients=jnp.full(buckets, -1))
+        return aggregator.update(groups, state, folded(context, 1))
+
+    return Aggregator(aggregator.init, update)
+
+
+def row_sum(rows: jax.Array, weights: jax.Array) -> jax.Array:
+    return jnp.matmul(weights.astype(rows.dtype), rows, precision="highest")
+
+
+def mean_of(rows: jax.Array, weights: jax.Array) -> jax.Array:
+    """0 where there is no weight."""
+    return row_sum(rows, weights / jnp.where(weights.sum() > 0, weights.sum(), 1))
+
+
+def _stateless(combine: Callable[[Stack], jax.Array]) -> Aggregator:
+    return Aggregator(lambda row: None, lambda stack, state, context: (combine(stack), None))
+
+
+def _check_rows(name: str, stack: Stack, attackers: int, needed: int) -> None:
+    if len(stack.votes) < needed:
+        raise InputError(
+            f"{name} needs {needed} uploads or buckets to withstand {attackers} "
+            f"attacker{'s' * (attackers != 1)}, and a round has {len(stack.votes)}. Draw more "
+            "clients, expect fewer attackers, or use smaller buckets."
+        )
+
+
+def _distances(stack: Stack, centre: jax.Array) -> jax.Array:
+    return jnp.sqrt(((stack.rows - centre[None]) ** 2).sum(1))
+
+
+def _middle(values: jax.Array, votes: jax.Array) -> jax.Array:
+    """The lower of two."""
+    return jnp.sort(jnp.where(votes, values, jnp.inf))[jnp.maximum(votes.sum() - 1, 0) // 2]
+
+
+def _median(stack: Stack) -> jax.Array:
+    return _trimmed(stack, len(stack.votes))
+
+
+def _trimmed(stack: Stack, cut: int) -> jax.Array:
+    count, ranks = stack.votes.sum(), jnp.arange(len(stack.votes))
+    first = jnp.minimum(cut, jnp.maximum(count - 1, 0) // 2)
+    weights = ((first <= ranks) & (ranks < count - first)) / jnp.maximum(count - 2 * first, 1)
+
+    def of_columns(block: jax.Array) -> jax.Array:
+        last = jnp.finfo(block.dtype).max  # Rows without a vote sort last, and get no weight.
+        if len(block) > _LONGEST_NETWORK:
+            return row_sum(jnp.sort(jnp.where(stack.votes[:, None], block, last), axis=0), weights)
+        rows = [jnp.where(stack.votes[n], block[n], last) for n in range(len(block))]
+        for low, high in _comparisons(len(rows)):
+            rows[low], rows[high] = (f(rows[low], rows[high]) for f in (jnp.minimum, jnp.maximum))
+        return sum((weights[n] * row for n, row in enumerate(rows)), jnp.zeros_like(rows[0]))
+
+    def put(result: jax.Array, block: jax.Array, start: jax.Array, _: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_slice_in_dim(result, of_columns(block), start, 0)
+
+    return _over_blocks(put, jnp.zeros_like(stack.rows[0]), stack.rows)
+
+
+def _comparisons(count: int) -> Iterator[tuple[int, int]]:
+    """Batcher's merge exchange, which sorts any `count` values by these swaps."""
+    top = 2 ** max(0, (count - 1).bit_length() - 1)
+    for bit in (top >> shift for shift in range(top.bit_length())):
+        limit, wanted, gap = top, 0, bit
+        while gap:
+            yield from ((n, n + gap) for n in range(count - gap) if n & bit == wanted)
+            limit, wanted, gap = limit // 2, bit, limit - bit
+
+
+def _krum(stack: Stack, attackers: int, chosen: ArrayLike) -> jax.Array:
+    _check_rows("Krum", stack, attackers, 2 * attackers + 3)
+
+    # By differences, since products would cancel between near rows and overflow for far ones.
+    def add(squares: jax.Array, block: jax.Array, _: jax.Array, new: jax.Array) -> jax.Array:
+        block = jnp.where(new[None], block, 0)
+        return squares + jax.lax.map(lambda row: ((block - row[None]) ** 2).sum(1), block)
+
+    votes, places = stack.votes, jnp.arange(len(stack.votes))
+    squares = _over_blocks(add, jnp.zeros((len(votes), len(votes)), stack.rows.dtype), stack.rows)
+    others = votes[None] & (places[None] != places[:, None])
+    nearest = places[None] < jnp.maximum(votes.sum() - attackers - 2, 1)
+    scores = jnp.sort(jnp.where(others, squares, jnp.inf), axis=1).sum(1, where=nearest)
+    ranks = jnp.argsort(jnp.lexsort((scores, ~votes)))
+    return mean_of(stack.rows, votes & (ranks < jnp.maximum(chosen, 1)))
+
+
+def _over_blocks(step: Callable[..., jax.Array], first: jax.Array, rows: jax.Array) -> jax.Array:
+    """`step(carried, block, start, new)` for blocks of columns. The last overlaps the one before,
+    and `new` marks the columns that it adds.
+    """
+    total = rows.shape[1]
+    room = _BLOCK if jax.default_backend() == "cpu" else 2**9 * _BLOCK
+    width = min(total, max(128, room // len(rows) // 128 * 128))
+
+    def on_block(number: jax.Array, carried: jax.Array) -> jax.Array:
+        start = jnp.minimum(number * width, total - width)
+        new = start + jnp.arange(width) >= number * width
+        return step(carried, jax.lax.dynamic_slice_in_dim(rows, start, width, 1), start, new)
+
+    return jax.lax.fori_loop(0, math.ceil(total / width), on_block, first)

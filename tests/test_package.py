@@ -122,6 +122,22 @@ def test_the_examples_of_a_model_and_an_activation(stripes, tmp_path, monkeypatc
     assert scores["loss"] == pytest.approx(run.metrics[-1]["test_loss"], rel=1e-4)
 
 
+def test_the_examples_of_an_nnx_model_and_a_transform(stripes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = run_example("An NNX model", "extending.md")["Small"]
+    half = run_example("A transform, an aggregator or an attack", "extending.md")["half"]
+    run = fa.run(preset="quick", dataset=stripes, model=model, compression=half, rounds=5)
+    assert run.summary["final_accuracy"] > 0.9
+    assert 2 * run.metrics[0]["bytes_up"] == run.metrics[0]["bytes_down"]
+
+
+def test_the_example_of_privacy():
+    names = run_example("In the library", "privacy-robustness.md")
+    assert 7.9 < fa.epsilon_spent(names["privacy"].noise, **names["account"]) <= 8
+    scores = fa.evaluate(names["model"], names["state"].variables, names["digits"].test)
+    assert scores["accuracy"] > 0.6
+
+
 def test_the_example_of_an_algorithm_finds_the_true_optimum():
     feddyn = run_example("An algorithm", "extending.md")["feddyn"]
     algorithm = feddyn(q.loss, 0.1, batch_size=12, epochs=30, aggregation="samples")

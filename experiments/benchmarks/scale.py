@@ -1,63 +1,27 @@
-"""How the commands scale with clients and with runs, on the CPU. It needs no download.
+"""How the commands scale with clients, data and runs, on the CPU. It needs no download.
 
     python experiments/benchmarks/scale.py
 
-About 10 minutes on two cores, on an otherwise idle machine. docs/performance.md has the results.
+About 15 minutes on two cores, on an otherwise idle machine. docs/performance.md has the results.
+`size` needs 13 GB of disk, and is meant for a cap on the memory:
+
+    systemd-run --user --scope -p MemoryMax=4G python experiments/benchmarks/scale.py --only size
 """
 
 import argparse
-import json
-import multiprocessing
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
+from commands import command, metrics, round_seconds, write_images
 from workload import describe_machine
 
-PARTS = ("clients", "unequal", "seeds")
-CLIENT_SIZE, COHORT, IMAGE = 50, 20, (32, 32, 3)
+from fedjax_act.data.memory import host_memory
+
+PARTS = ("clients", "unequal", "seeds", "size")
+CLIENT_SIZE, COHORT = 50, 20
 SEEDS = list(range(8))
-
-
-class Cost(NamedTuple):
-    seconds: float
-    peak_bytes: int
-
-
-def command(*arguments: object, cache: Path) -> Cost:
-    """One `fedjax-act` command, whose compilations go to `cache`."""
-    program = [sys.executable, "-c", "from fedjax_act.cli.main import main; main()"]
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_COMPILATION_CACHE_DIR": str(cache)}
-    started = time.perf_counter()
-    process = subprocess.Popen(
-        [*program, *map(str, arguments)], env=environment, stdout=subprocess.DEVNULL
-    )
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"This command failed: fedjax-act {' '.join(map(str, arguments))}")
-    unit = 1 if sys.platform == "darwin" else 1024
-    return Cost(time.perf_counter() - started, usage.ru_maxrss * unit)
-
-
-def write_images(
-    path: Path, count: int, image: tuple[int, ...] = IMAGE, **arrays: np.ndarray
-) -> None:
-    random = np.random.default_rng(0)
-    for split, rows in (("train", count), ("test", 100)):
-        arrays[f"x_{split}"] = random.integers(256, size=(rows, *image), dtype=np.uint8)
-        arrays[f"y_{split}"] = random.integers(10, size=rows)
-    np.savez(path, **arrays)
-
-
-def round_seconds(run: Path) -> float:
-    lines = (run / "metrics.jsonl").read_text().splitlines()
-    return statistics.median(json.loads(line)["seconds"] for line in lines)
 
 
 def clients(folder: Path) -> None:
@@ -65,10 +29,7 @@ def clients(folder: Path) -> None:
     results = []
     for count in (1000, 10_000):
         data, out = folder / f"{count}.npz", folder / str(count)
-        # In another process, because a child's peak memory starts from its parent's.
-        writer = multiprocessing.Process(target=write_images, args=(data, count * CLIENT_SIZE))
-        writer.start()
-        writer.join()
+        write_images(data, count * CLIENT_SIZE)
         cost = command(
             *("run", "--preset=paper", "--width=16", "--local-epochs=1", "--batch-size=10"),
             *(f"--clients={count}", f"--participation={COHORT / count}", f"--dataset={data}"),
@@ -128,6 +89,38 @@ def seeds(folder: Path) -> None:
         print(f"  {' '.join(['sweep', *flags])}: {seconds:.0f} s, {seconds / total:.2f} times")
 
 
+def size(folder: Path) -> None:
+    print(f"\nConvNet4 at width 16, batch 20: {COHORT} unequal clients a round, on 28x28 images")
+    print(f"  memory: {(host_memory() or 0) / 1e9:.1f} GB")
+
+    def seconds(images: int, count: int, feed: str) -> float:
+        """Of a round with the mean number of images, since cohorts differ in theirs."""
+        data, out = folder / f"{images}.npz", Path(tempfile.mkdtemp(dir=folder))
+        if not data.exists():
+            random = np.random.default_rng(0)
+            shares = random.gamma(6, size=count)  # They deviate by 40%, as FEMNIST's writers do.
+            owners = random.choice(count, images, p=shares / shares.sum())
+            write_images(data, images, (28, 28), client_id=owners)
+        cost = command(
+            *("run", "--preset=paper", "--width=16", "--local-epochs=1", "--batch-size=20"),
+            *("--partition=natural", f"--participation={COHORT / count}", f"--dataset={data}"),
+            *("--rounds=30", "--eval-every=30", f"--feed={feed}", f"--out={out}"),
+            cache=folder / "compiled",
+        )
+        each = statistics.median(line["seconds"] / line["images"] for line in metrics(out))
+        result = each * COHORT * images / count
+        print(
+            f"  {images:,} images ({data.stat().st_size / 1e9:.1f} GB), {count:,} clients, "
+            f"--feed={feed}: {result:.3f} s a round, {cost.seconds:.0f} s in all"
+        )
+        return result
+
+    turns = [[seconds(800_000, 3500, feed) for feed in ("device", "host")] for _ in range(2)]
+    device, host = np.mean(turns, axis=0)
+    large = seconds(8_000_000, 35_000, "auto")
+    print(f"  ratios to the device's feed: host {host / device:.2f}, tenfold {large / device:.2f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -135,7 +128,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     only = parser.parse_args().only
     print(describe_machine())
-    for part in (clients, unequal, seeds):
+    for part in (clients, unequal, seeds, size):
         if part.__name__ in only:
             with tempfile.TemporaryDirectory() as folder:
                 part(Path(folder))

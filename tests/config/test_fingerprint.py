@@ -9,6 +9,7 @@ import pytest
 
 import fedjax_act as fa
 from fedjax_act.cli.main import execute
+from fedjax_act.config.fingerprint import fingerprint
 from fedjax_act.config.options import Config
 from fedjax_act.config.user_code import UserCode
 from tests.runs import contents, read

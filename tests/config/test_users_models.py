@@ -2,12 +2,14 @@
 
 import warnings
 
+import chex
 import jax
 import numpy as np
 import optax
 import pytest
 
 import fedjax_act as fa
+from fedjax_act.cli.main import execute
 from fedjax_act.trees import leaf_paths
 from tests import flax_styles as styles
 
@@ -91,3 +93,19 @@ def test_fedbn_keeps_a_norm_that_has_only_a_bias():
     algorithm = fa.fedbn(fa.classifier(styles.BiasOnly()), optax.sgd(0.1), batch_size=2)
     state = jax.eval_shape(lambda v: algorithm.init(jax.random.key(0), v, clients=2), variables)
     assert leaf_paths(state.client_memory["own"]) == [("params", "GroupNorm_0", "bias")]
+
+
+@pytest.mark.parametrize("own", [{"norm": "pn"}, {"algorithm": "fedbn"}], ids=str)
+def test_an_nnx_model_and_its_linen_twin_train_to_the_same_numbers(options, own, tmp_path):
+    """With BatchNorm, dropout, a padded last batch and the tuned convolution."""
+    options = options | own | {"rounds": 2, "act": "tanh"}
+    start = fa.run(**options, model=styles.Twin).folder
+    linen, nnx = (
+        fa.run(**options | {"out": tmp_path / model.__name__}, model=model, init=start)
+        for model in (styles.Twin, styles.TwinNNX)
+    )
+    chex.assert_trees_all_close(nnx.variables, linen.variables, atol=1e-6)
+    for name in ("train_loss", "test_loss", "client_accuracy_mean"):
+        assert nnx.metrics[-1][name] == pytest.approx(linen.metrics[-1][name], rel=1e-5)
+    assert linen.metrics[-1]["test_loss"] < fa.load_run(start).metrics[-1]["test_loss"]
+    assert execute(["analyze", str(nnx.folder), "--only=cka"]) == 0

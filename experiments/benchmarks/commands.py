@@ -1,0 +1,65 @@
+"""Timing whole `fedjax-act` commands on made-up images."""
+
+import json
+import multiprocessing
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+IMAGE = 32, 32, 3
+_BLOCK = 100_000  # images that are made at a time
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak_bytes: int
+
+
+def command(*arguments: object, cache: Path) -> Cost:
+    """One `fedjax-act` command, whose compilations go to `cache`."""
+    program = [sys.executable, "-c", "from fedjax_act.cli.main import main; main()"]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_COMPILATION_CACHE_DIR": str(cache)}
+    started = time.perf_counter()
+    process = subprocess.Popen(
+        [*program, *map(str, arguments)], env=environment, stdout=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"This command failed: fedjax-act {' '.join(map(str, arguments))}")
+    unit = 1 if sys.platform == "darwin" else 1024
+    return Cost(time.perf_counter() - started, usage.ru_maxrss * unit)
+
+
+def write_images(
+    path: Path, count: int, image: tuple[int, ...] = IMAGE, **arrays: np.ndarray
+) -> None:
+    """In another process, because a child's peak memory starts from its parent's."""
+    writer = multiprocessing.Process(target=_write_images, args=(path, count, image, arrays))
+    writer.start()
+    writer.join()
+
+
+def _write_images(path: Path, count: int, image: tuple[int, ...], arrays: dict) -> None:
+    random = np.random.default_rng(0)
+    for split, rows in (("train", count), ("test", 100)):
+        # Mapped, since they may be more than the memory holds.
+        pixels = np.memmap(path.with_suffix(f".{split}"), np.uint8, "w+", shape=(rows, *image))
+        Path(pixels.filename).unlink()
+        for block in np.array_split(pixels, rows // _BLOCK + 1):
+            block[:] = random.integers(256, size=block.shape, dtype=np.uint8)
+        arrays |= {f"x_{split}": pixels, f"y_{split}": random.integers(10, size=rows)}
+    np.savez(path, **arrays)
+
+
+def metrics(run: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def round_seconds(run: Path) -> float:
+    return statistics.median(line["seconds"] for line in metrics(run))

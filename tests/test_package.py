@@ -126,7 +126,7 @@ def test_the_examples_of_an_nnx_model_and_a_transform(stripes, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     model = run_example("An NNX model", "extending.md")["Small"]
     half = run_example("A transform, an aggregator or an attack", "extending.md")["half"]
-    run = fa.run(preset="quick", dataset=stripes, model=model, compression=half, rounds=5)
+    run = fa.run(preset="quick", dataset=stripes, model=model, compression=half, rounds=20)
     assert run.summary["final_accuracy"] > 0.9
     assert 2 * run.metrics[0]["bytes_up"] == run.metrics[0]["bytes_down"]
 

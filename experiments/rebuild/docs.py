@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from experiments.rebuild import activations, figure, normalizations, short_studies
+from experiments.rebuild import activations, figure, normalizations, short_studies, stages
 from experiments.rebuild.runs import Results
 from fedjax_act.errors import InputError
 
@@ -21,6 +21,10 @@ _TABLES = {
     "niid-bench": short_studies.niid_bench,
     "vgg-accuracies": short_studies.vgg_accuracies,
     "vgg-rates": short_studies.vgg_rates,
+    "fine-tuning": short_studies.fine_tuning,
+    "mimic-on-mnist": stages.mimic,
+    "privacy-accuracies": stages.privacy_accuracies,
+    "privacy-claims": stages.privacy_claims,
 }
 _PLACE = re.compile(r"^<!-- rebuilt: (\S+) -->\n(?:\|.*\n)*", re.MULTILINE)
 

@@ -57,6 +57,10 @@ class Results:
                 raise InputError(f"{run.folder} is {run.status}, so it has no result.")
         return runs
 
+    def json(self, name: str) -> Any:
+        """A study that has no run folders."""
+        return json.loads((self._root / f"{name}.json").read_bytes())
+
     def scores(self, measure: Measure, study: str, **options: Any) -> Scores:
         return Scores({run.config.seed: measure(run) for run in self.runs(study, **options)})
 

@@ -30,6 +30,17 @@ def niid_bench(results: Results) -> Rows:
     ]
 
 
+def fine_tuning(results: Results) -> Rows:
+    def row(words: str, init: str | None) -> list[str]:
+        return [words, results.scores(final, "claims/fine-tuning", init=init).text()]
+
+    return [
+        ["ResNet18", "Final accuracy"],
+        row("From scratch", None),
+        row("From ImageNet's weights", "hf:timm/resnet18.a1_in1k"),
+    ]
+
+
 def vgg_accuracies(results: Results) -> Rows:
     def row(words: str, study: str, norms: tuple[str, ...]) -> list[str]:
         [pn] = results.runs(study, norm="pn")

@@ -7,7 +7,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from fedjax_act.config.builders import build_algorithm, build_network, build_rule
 from fedjax_act.config.checks import is_run_metric
@@ -167,7 +166,7 @@ def _try_method(config: Config, image: Shape, classes: int, code: UserCode) -> M
                 raise InputError(f"it logs {name!r}, as every run does. Choose another name.")
     on_server = state.server_optimizer_state, state.server_memory, state.server_stage_state
     return MethodTraits(
-        trained_parameters=optax.tree.size(trained["params"]),
+        trained_parameters=sum(leaf.size for leaf in jax.tree.leaves(trained["params"])),
         server_bytes=count_bytes((state.variables, on_server)),
         client_bytes=count_bytes(tables_of(state)) // size,
         stack_bytes=stack_bytes,

@@ -1,0 +1,63 @@
+"""The tables on privacy and robust rules."""
+
+import statistics
+
+from experiments.rebuild.runs import Results, Rows, Scores, final
+from experiments.rebuild.verdicts import CLAIM_HEADER, claim
+
+_NETWORKS = {
+    "ReLU": {"act": "relu", "norm": "none"},
+    "Tanh": {"act": "tanh", "norm": "none"},
+    "ReLU and GroupNorm": {"act": "relu", "norm": "gn"},
+    "ReLU and PN": {"act": "relu", "norm": "pn"},
+}
+_SETTINGS = {"iid": "IID", "sorted": "Sorted", "sorted-buckets": "Sorted, in buckets of 2"}
+_PUBLISHED = {
+    "mean": ["93.20 ± 0.21", "92.73 ± 0.32", "92.67 ± 0.27"],
+    "median": ["90.80 ± 0.12", "64.27 ± 3.70", "78.60 ± 3.15"],
+}
+
+
+def mimic(results: Results) -> Rows:
+    runs = results.json("mimic-on-mnist")
+
+    def cell(rule: str, setting: str) -> str:
+        own = [run for run in runs if (run["rule"], run["setting"]) == (rule, setting)]
+        seeds = [statistics.mean(run["accuracies"]) for run in own]
+        if len(seeds) > 1:
+            return f"{statistics.mean(seeds):.2f} ± {statistics.stdev(seeds):.2f}"
+        return f"{seeds[0]:.2f}" if seeds else ""
+
+    rows = [["Rule", *_SETTINGS.values(), "Seeds"]]
+    for rule in dict.fromkeys([*_PUBLISHED, *(run["rule"] for run in runs)]):
+        seeds = {run["seed"] for run in runs if run["rule"] == rule}
+        rows.append([f"`{rule}`", *(cell(rule, each) for each in _SETTINGS), str(len(seeds))])
+        if rule in _PUBLISHED:
+            rows.append(["Published", *_PUBLISHED[rule], "3"])
+    return rows
+
+
+def _accuracy(results: Results, network: str, epsilon: float | None) -> Scores:
+    return results.scores(final, "claims/privacy", dp_epsilon=epsilon, **_NETWORKS[network])
+
+
+def privacy_accuracies(results: Results) -> Rows:
+    def row(network: str) -> list[str]:
+        clip = results.runs("claims/privacy", dp_epsilon=8, **_NETWORKS[network])[0].config.dp_clip
+        clipped, private = (_accuracy(results, network, epsilon) for epsilon in (None, 8))
+        return [network, f"{clip:g}", clipped.text(), private.text(), (clipped - private).text()]
+
+    return [["", "Clip", "Clipped, no noise", "Epsilon 8", "Lost to noise"], *map(row, _NETWORKS)]
+
+
+def privacy_claims(results: Results) -> Rows:
+    def row(words: str, ahead: str, behind: str) -> list[str]:
+        lead = _accuracy(results, ahead, 8) - _accuracy(results, behind, 8)
+        said, _, *judged = claim(words, "", lead)
+        return [said, *judged]
+
+    return [
+        [name for name in CLAIM_HEADER if name != "Published"],
+        row("At epsilon 8, Tanh beats ReLU", "Tanh", "ReLU"),
+        row("At epsilon 8, PN beats GroupNorm", "ReLU and PN", "ReLU and GroupNorm"),
+    ]

@@ -97,12 +97,11 @@ def layer_grams(
     size = pieces * math.ceil(count / (blocks * pieces))
 
     def block(number: jax.Array) -> PyTree:
-        # Each piece starts with image 0. Measuring from it keeps a large mean from drowning the
-        # differences, and makes a constant layer exactly 0.
+        # Each piece starts with image 0, so that a large mean does not drown the differences.
         positions = batch_positions(number, size, count)[0].reshape(pieces, -1)
 
         def piece(positions: jax.Array) -> PyTree:
-            return jax.tree.map(lambda x: x[1:] - x[:1], features(jnp.pad(positions, (1, 0))))
+            return jax.tree.map(_from_first_row, features(jnp.pad(positions, (1, 0))))
 
         return jax.tree.map(lambda x: x.reshape(size, -1), jax.lax.map(piece, positions))
 
@@ -124,6 +123,13 @@ def layer_grams(
     empty = jax.tree.map(lambda _: jnp.zeros((blocks, size, blocks, size), jnp.float32), shapes)
     grams = jax.lax.fori_loop(0, blocks, fill_row, empty)
     return jax.tree.map(lambda g: _unit(g.reshape(blocks * size, -1)[:count, :count]), grams)
+
+
+def _from_first_row(rows: jax.Array) -> jax.Array:
+    """Exactly 0 for a constant layer, though a product's rounding can depend on the row."""
+    differences = rows[1:] - rows[:1]
+    rounding = 8 * jnp.finfo(rows.dtype).eps * jnp.abs(rows[0]).max()
+    return jnp.where(jnp.abs(differences).max() <= rounding, 0, differences)
 
 
 def _unit(gram: jax.Array) -> jax.Array:

@@ -70,7 +70,8 @@ def _whole_server_step(preset: Any) -> dict[str, Any]:
 
 
 def _needs_a_norm(config: Any) -> None:
-    if config.norm == "none":
+    # A user's model may have layers of its own, which FedBN looks for itself.
+    if config.norm == "none" and not is_reference(config.model):
         raise InputError(
             f"--algorithm={config.algorithm} keeps the normalisation layers on the clients, and "
             f"{config.model} has none. Add one, such as --norm=bn."

@@ -97,8 +97,8 @@ def test_raising_the_rounds_in_the_config_extends_a_run(short, finished, capsys)
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_good(short, finished):
-    # Files can grow to 2,600 bytes: enough for all but a checkpoint and a picture.
-    limit = ["prlimit", "--fsize=2600"]
+    # Files can grow to 8,000 bytes: enough for all but a checkpoint and a picture.
+    limit = ["prlimit", "--fsize=8000"]
     if not shutil.which(limit[0]):
         pytest.skip("needs util-linux's prlimit")
     flags = ["--resume", "--out", short, "--rounds=6", "--checkpoint-seconds=0"]

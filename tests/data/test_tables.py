@@ -180,6 +180,15 @@ def test_a_table_as_a_spreadsheet_saves_it(
 
 
 @pytest.mark.quick
+@pytest.mark.parametrize("typed", ["Train", " train", "train.", "\uff54rain"])
+def test_a_row_stays_in_its_split_however_that_is_typed(typed, tmp_path):
+    rows = measurements()
+    rows[3][5] = typed
+    data = load(write_csv(tmp_path / "a.csv", rows))
+    np.testing.assert_array_equal(data.train["x"], FEATURES[SPLITS == "train"])
+
+
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("row", "column", "cell", "message"),
     [

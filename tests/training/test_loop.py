@@ -157,7 +157,8 @@ def test_bfloat16_learns_as_float32_does(small, finished, tmp_path):
 def test_no_option_outside_a_runs_structure_reaches_its_compiled_round(experiment, algorithm):
     """Else a run in a sweep would get the first run's value."""
     one = experiment(norm="npn", algorithm=algorithm)
-    changes = {name: getattr(one.config, name) * 2 + 1 for name in TRACED_OPTIONS}
+    values = {name: getattr(one.config, name) for name in TRACED_OPTIONS}
+    changes = {name: value * 2 + 1 for name, value in values.items() if value is not None}
     changes["algorithm_args"] = dict.fromkeys(one.config.algorithm_args, 0.7)
     changes |= {"server_momentum": 0.2, "server_beta2": 0.3, "server_lr": 2}
     changes |= {"momentum": 0.1, "lr_decay": 0.7, "seed": 3, "alpha": 9, "rounds": 1}
@@ -169,6 +170,22 @@ def test_no_option_outside_a_runs_structure_reaches_its_compiled_round(experimen
     assert len(texts) == 1
     for change in ({"momentum": 0}, {"clip_norm": 0}, {"act": "tanh"}):
         assert structure_of(replace(one.config, **change)) != structure_of(one.config)
+
+
+@pytest.mark.parametrize(
+    ("stages", "traced"),
+    [
+        ({}, ("dp_noise", "dp_clip")),
+        ({"attack": "noise", "robust": "centered-clip"}, ("attack_scale", "robust_radius")),
+    ],
+)
+def test_no_number_of_a_stage_reaches_the_compiled_round(experiment, stages, traced):
+    one, other = (experiment(**stages, **dict.fromkeys(traced, n), seed=n) for n in (2, 3))
+    assert structure_of(one.config) == structure_of(other.config)
+    arguments = one.inputs, one.dataset.train
+    state = jax.eval_shape(one.initial_state, jax.random.key(0), *arguments)
+    texts = {jax.jit(built.round).lower(state, *arguments).as_text() for built in (one, other)}
+    assert len(texts) == 1
 
 
 def test_the_options_reach_the_round(experiment):

@@ -4,6 +4,7 @@ import math
 import re
 from functools import partial
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 
@@ -25,8 +26,12 @@ def load_table(root: Path, files: list[Path], reading: Reading) -> Dataset:
     columns, everything = find_columns(sheet, reading), np.arange(len(sheet.table))
     rows = {TRAIN: everything}
     if columns.split:
-        names = np.strings.lower(cells.read_names(sheet, columns.split, everything).astype(str))
-        rows = {name: np.flatnonzero(names == name) for name in np.unique(names).tolist()}
+        typed = cells.read_names(sheet, columns.split, everything).astype(str)
+        spellings, places = np.unique(typed, return_inverse=True)
+        names = np.array([normalize("NFKC", each).lower().strip(".,;") for each in spellings])
+        rows = {
+            name: np.flatnonzero((names == name)[places]) for name in sorted(set(names.tolist()))
+        }
     labelled = {n: own for n, own in rows.items() if not cells.is_empty(sheet, columns.label, own)}
     labels = _by_split(sheet, columns.label, labelled)
     chosen = choose_splits({name: labels.get(name) for name in rows}, reading)

@@ -72,8 +72,9 @@ def alie(scale: ArrayLike | None = None) -> Attack:
 def mimic() -> Attack:
     """Makes all attackers copy one honest client, to outweigh the rest (Karimireddy et al., 2022).
 
-    It is chosen in the first round, as the one furthest along the direction in which the honest
-    uploads spread most, found by one power iteration. In a round without it, another stands in.
+    It is chosen in the first round, as the one furthest from the honest uploads' mean along the
+    direction in which they spread most, found by one power iteration. In a round without it,
+    another stands in.
     """
 
     def forge(honest: Stack, attackers: jax.Array, target: jax.Array, context: Context) -> PyTree:
@@ -81,7 +82,7 @@ def mimic() -> Attack:
             spread = honest.rows - mean_of(honest.rows, honest.votes)[None]
             start = jax.random.normal(context.key, spread.shape[1:])
             direction = row_sum(spread, jnp.where(honest.votes, spread @ start, 0))
-            return jnp.argmax(jnp.where(honest.votes, honest.rows @ direction, -jnp.inf))
+            return jnp.argmax(jnp.where(honest.votes, jnp.abs(spread @ direction), -1))
 
         is_target = honest.votes & (honest.clients == target)
         place = jax.lax.cond(is_target.any(), lambda: jnp.argmax(is_target), furthest)

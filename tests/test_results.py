@@ -37,7 +37,9 @@ def test_the_docs_hold_the_tables_that_the_runs_give():
 @pytest.mark.parametrize("folder", sorted(RESULTS.glob("claims/*")), ids=lambda path: path.name)
 def test_a_studys_runs_are_those_of_its_sweep_file(folder):
     def identity(config):
-        return config.rounds, *fixed_options(config).values()
+        # A run records the noise that its budget gave it.
+        noise = {"dp_noise": None} if config.dp_epsilon else {}
+        return config.rounds, config.dp_epsilon, *(fixed_options(config) | noise).values()
 
     planned = read_sweep(EXPERIMENTS / "claims" / f"{folder.name}.toml", {})
     runs = [identity(run.config) for run in read_records([folder])[0]]

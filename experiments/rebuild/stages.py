@@ -11,6 +11,7 @@ _NETWORKS = {
     "ReLU and GroupNorm": {"act": "relu", "norm": "gn"},
     "ReLU and PN": {"act": "relu", "norm": "pn"},
 }
+_CLIPS = (0.15, 0.3, 0.6, 1.2, 2.4)
 _SETTINGS = {"iid": "IID", "sorted": "Sorted", "sorted-buckets": "Sorted, in buckets of 2"}
 _PUBLISHED = {
     "mean": ["93.20 ± 0.21", "92.73 ± 0.32", "92.67 ± 0.27"],
@@ -37,22 +38,29 @@ def mimic(results: Results) -> Rows:
     return rows
 
 
-def _accuracy(results: Results, network: str, epsilon: float | None) -> Scores:
-    return results.scores(final, "claims/privacy", dp_epsilon=epsilon, **_NETWORKS[network])
+def _accuracy(results: Results, network: str) -> Scores:
+    return results.scores(final, "claims/privacy", **_NETWORKS[network])
 
 
 def privacy_accuracies(results: Results) -> Rows:
     def row(network: str) -> list[str]:
-        clip = results.runs("claims/privacy", dp_epsilon=8, **_NETWORKS[network])[0].config.dp_clip
-        clipped, private = (_accuracy(results, network, epsilon) for epsilon in (None, 8))
-        return [network, f"{clip:g}", clipped.text(), private.text(), (clipped - private).text()]
+        def trial(clip: float) -> str:
+            if clip == _CLIPS[-1] and _NETWORKS[network]["norm"] != "none":
+                return ""
+            [run] = results.runs("claims/privacy-clips", dp_clip=clip, **_NETWORKS[network])
+            text = f"{run.at_picked_round('validation_accuracy'):.1f}"
+            return f"**{text}**" if clip == chosen else text
 
-    return [["", "Clip", "Clipped, no noise", "Epsilon 8", "Lost to noise"], *map(row, _NETWORKS)]
+        chosen = results.runs("claims/privacy", **_NETWORKS[network])[0].config.dp_clip
+        return [network, _accuracy(results, network).text(), *map(trial, _CLIPS)]
+
+    clips = [f"Held out, at clip {_CLIPS[0]}", *map(str, _CLIPS[1:])]
+    return [["", "Test accuracy", *clips], *map(row, _NETWORKS)]
 
 
 def privacy_claims(results: Results) -> Rows:
     def row(words: str, ahead: str, behind: str) -> list[str]:
-        lead = _accuracy(results, ahead, 8) - _accuracy(results, behind, 8)
+        lead = _accuracy(results, ahead) - _accuracy(results, behind)
         said, _, *judged = claim(words, "", lead)
         return [said, *judged]
 

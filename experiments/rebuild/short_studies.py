@@ -1,5 +1,7 @@
 """The tables of one seed on the docs' other pages."""
 
+from functools import partial
+
 from experiments.rebuild.normalizations import NAMES, tuned
 from experiments.rebuild.runs import Results, Rows, best, final, last
 from fedjax_act.nn.norms import NORMS
@@ -32,10 +34,11 @@ def niid_bench(results: Results) -> Rows:
 
 def fine_tuning(results: Results) -> Rows:
     def row(words: str, init: str | None) -> list[str]:
-        return [words, results.scores(final, "claims/fine-tuning", init=init).text()]
+        scores = partial(results.scores, final, "claims/fine-tuning", init=init)
+        return [words, *(scores(optimizer=name).text() for name in ("sgd", "adam"))]
 
     return [
-        ["ResNet18", "Final accuracy"],
+        ["Final accuracy", "The paper's SGD, at 0.01", "Adam, at 0.001"],
         row("From scratch", None),
         row("From ImageNet's weights", "hf:timm/resnet18.a1_in1k"),
     ]

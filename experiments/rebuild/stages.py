@@ -21,20 +21,26 @@ _PUBLISHED = {
 
 def mimic(results: Results) -> Rows:
     runs = results.json("mimic-on-mnist")
+    chosen = [run for run in runs if run.get("target") is None]
 
-    def cell(rule: str, setting: str) -> str:
-        own = [run for run in runs if (run["rule"], run["setting"]) == (rule, setting)]
-        seeds = [statistics.mean(run["accuracies"]) for run in own]
+    def cell(own: list[dict], setting: str) -> str:
+        seeds = [statistics.mean(run["accuracies"]) for run in own if run["setting"] == setting]
         if len(seeds) > 1:
             return f"{statistics.mean(seeds):.2f} ± {statistics.stdev(seeds):.2f}"
         return f"{seeds[0]:.2f}" if seeds else ""
 
+    def row(name: str, own: list[dict]) -> list[str]:
+        seeds = {run["seed"] for run in own}
+        return [name, *(cell(own, each) for each in _SETTINGS), str(len(seeds))]
+
     rows = [["Rule", *_SETTINGS.values(), "Seeds"]]
     for rule in dict.fromkeys([*_PUBLISHED, *(run["rule"] for run in runs)]):
-        seeds = {run["seed"] for run in runs if run["rule"] == rule}
-        rows.append([f"`{rule}`", *(cell(rule, each) for each in _SETTINGS), str(len(seeds))])
+        own = [run for run in runs if run["rule"] == rule]
+        rows.append(row(f"`{rule}`", [run for run in own if run in chosen]))
+        if given := [run for run in own if run not in chosen]:
+            rows.append(row(f"`{rule}`, with `--published-targets`", given))
         if rule in _PUBLISHED:
-            rows.append(["Published", *_PUBLISHED[rule], "3"])
+            rows.append([f"Published {rule}", *_PUBLISHED[rule], "3"])
     return rows
 
 

@@ -10,6 +10,7 @@ import argparse
 import itertools
 import json
 import time
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -34,6 +35,8 @@ RULES = {
     "centered-clip": fa.centered_clip(),
 }
 SETTINGS = ("iid", "sorted", "sorted-buckets")
+# By seed, as the logs of the published runs on sorted data name them.
+PUBLISHED_TARGETS = (14, 17, 1)
 OUT = Path(__file__).parents[1] / "results" / "mimic-on-mnist.json"
 
 
@@ -67,7 +70,9 @@ def compiled(model: nn.Module, rule: str, buckets: bool) -> tuple:
     return algorithm.init, jax.jit(algorithm.step)
 
 
-def train(data: fa.Dataset, model: nn.Module, rule: str, setting: str, seed: int) -> list[float]:
+def train(
+    data: fa.Dataset, model: nn.Module, rule: str, setting: str, seed: int, target: int | None
+) -> list[float]:
     """The test accuracy, in per cent, at each of the tested rounds."""
     rows = np.random.RandomState(seed).permutation(len(data.train["y"]))
     if setting != "iid":
@@ -80,6 +85,9 @@ def train(data: fa.Dataset, model: nn.Module, rule: str, setting: str, seed: int
     init, step = compiled(model, rule, setting.endswith("buckets"))
     weights_key, key = jax.random.split(jax.random.key(seed))
     state = init(key, fa.initialize(model, weights_key, data.train["x"][:1]))
+    if target is not None:
+        stages = {**state.server_stage_state, "attack": np.int32(target)}
+        state = replace(state, server_stage_state=stages)
     images, test, accuracies = jax.device_put(data.train), jax.jit(partial(fa.evaluate, model)), []
     for round in range(1, TESTED_ROUNDS[-1] + 1):
         state, _ = jax.block_until_ready(step(state, images, everyone))
@@ -97,15 +105,21 @@ def main() -> None:
     parser.add_argument("--rules", nargs="+", choices=RULES, default=list(RULES))
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=SETTINGS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument(
+        "--published-targets",
+        action="store_true",
+        help="Copy the clients that the published runs of seeds 0 to 2 copied on sorted data.",
+    )
     flags = parser.parse_args()
     data = fa.load_dataset("mnist", data_dir=flags.data_dir)
     model = fa.Standardized(Net(), *data.channel_statistics())
     runs = json.loads(flags.out.read_bytes()) if flags.out.exists() else []
     for seed, rule, setting in itertools.product(flags.seeds, flags.rules, flags.settings):
-        run = {"rule": rule, "setting": setting, "seed": seed}
-        if not any(run.items() <= each.items() for each in runs):
+        target = PUBLISHED_TARGETS[seed] if flags.published_targets else None
+        run = {"rule": rule, "setting": setting, "seed": seed, "target": target}
+        if run not in [{name: each.get(name) for name in run} for each in runs]:
             started = time.monotonic()
-            run["accuracies"] = [round(each, 2) for each in train(data, model, rule, setting, seed)]
+            run["accuracies"] = [round(each, 2) for each in train(data, model, **run)]
             print(run, f"{time.monotonic() - started:.0f} s", flush=True)
             write_json(flags.out, runs := [*runs, run | {"jax": versions()["jax"]}], indent=1)
 

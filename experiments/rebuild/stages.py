@@ -16,6 +16,9 @@ _SETTINGS = {"iid": "IID", "sorted": "Sorted", "sorted-buckets": "Sorted, in buc
 _PUBLISHED = {
     "mean": ["93.20 ± 0.21", "92.73 ± 0.32", "92.67 ± 0.27"],
     "median": ["90.80 ± 0.12", "64.27 ± 3.70", "78.60 ± 3.15"],
+    "krum": ["90.36 ± 0.25", "37.33 ± 6.78", "53.15 ± 3.96"],
+    "geometric-median": ["92.92 ± 0.25", "78.93 ± 9.27", "91.17 ± 0.51"],
+    "centered-clip": ["93.16 ± 0.22", "91.53 ± 0.06", "92.56 ± 0.21"],
 }
 
 
@@ -39,8 +42,10 @@ def mimic(results: Results) -> Rows:
         rows.append(row(f"`{rule}`", [run for run in own if run in chosen]))
         if given := [run for run in own if run not in chosen]:
             rows.append(row(f"`{rule}`, with `--published-targets`", given))
+        if rule == "median":
+            rows.append(row("The same, as a loop in PyTorch", results.json("mimic-in-torch")))
         if rule in _PUBLISHED:
-            rows.append([f"Published {rule}", *_PUBLISHED[rule], "3"])
+            rows.append(["Published", *_PUBLISHED[rule], "3"])
     return rows
 
 

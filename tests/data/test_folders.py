@@ -67,6 +67,8 @@ def test_each_mode_and_depth(root, name):
 
 @pytest.mark.parametrize("mode", ["LAB", "YCbCr"])
 def test_other_colour_spaces(root, mode):
+    if mode == "YCbCr":
+        pytest.importorskip("PIL", "13", "earlier ones cannot decode a raw YCbCr TIFF")
     put(root / "test/dog/1.tif", Image.new("RGB", (8, 6), (200, 90, 40)).convert(mode))
     np.testing.assert_allclose(load(root)[0].test["x"][1, 0, 0], (200, 90, 40), atol=4)
 

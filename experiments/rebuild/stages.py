@@ -24,7 +24,7 @@ _PUBLISHED = {
 
 def mimic(results: Results) -> Rows:
     runs = results.json("mimic-on-mnist")
-    chosen = [run for run in runs if run.get("target") is None]
+    chosen = [run for run in runs if not run["as_published"]]
 
     def cell(own: list[dict], setting: str) -> str:
         seeds = [statistics.mean(run["accuracies"]) for run in own if run["setting"] == setting]
@@ -41,9 +41,7 @@ def mimic(results: Results) -> Rows:
         own = [run for run in runs if run["rule"] == rule]
         rows.append(row(f"`{rule}`", [run for run in own if run in chosen]))
         if given := [run for run in own if run not in chosen]:
-            rows.append(row(f"`{rule}`, with `--published-targets`", given))
-        if rule == "median":
-            rows.append(row("The same, as a loop in PyTorch", results.json("mimic-in-torch")))
+            rows.append(row(f"`{rule}`, with `--as-published`", given))
         if rule in _PUBLISHED:
             rows.append(["Published", *_PUBLISHED[rule], "3"])
     return rows

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -53,6 +54,28 @@ class Net(nn.Module):
         return nn.Dense(10, **start(128))(nn.Dropout(0.5, deterministic=not train)(x))
 
 
+def published_weights(seed: int) -> dict:
+    """What PyTorch draws for Net from this seed, which is where a published run starts."""
+    import torch
+
+    torch.manual_seed(seed)
+    layers = {
+        "Conv_0": torch.nn.Conv2d(1, 32, 3),
+        "Conv_1": torch.nn.Conv2d(32, 64, 3),
+        "Dense_0": torch.nn.Linear(9216, 128),
+        "Dense_1": torch.nn.Linear(128, 10),
+    }
+    kernels = {name: layer.weight.detach() for name, layer in layers.items()}
+    kernels["Dense_0"] = kernels["Dense_0"].view(128, 64, 12, 12)  # PyTorch flattens by channel.
+    return {
+        name: {
+            "kernel": kernels[name].movedim(1, -1).movedim(0, -1).numpy(),
+            "bias": layer.bias.detach().numpy(),
+        }
+        for name, layer in layers.items()
+    }
+
+
 @cache
 def compiled(model: nn.Module, rule: str, buckets: bool) -> tuple:
     aggregator = RULES[rule]
@@ -71,7 +94,7 @@ def compiled(model: nn.Module, rule: str, buckets: bool) -> tuple:
 
 
 def train(
-    data: fa.Dataset, model: nn.Module, rule: str, setting: str, seed: int, target: int | None
+    data: fa.Dataset, model: nn.Module, rule: str, setting: str, seed: int, as_published: bool
 ) -> list[float]:
     """The test accuracy, in per cent, at each of the tested rounds."""
     rows = np.random.RandomState(seed).permutation(len(data.train["y"]))
@@ -84,9 +107,15 @@ def train(
     )
     init, step = compiled(model, rule, setting.endswith("buckets"))
     weights_key, key = jax.random.split(jax.random.key(seed))
-    state = init(key, fa.initialize(model, weights_key, data.train["x"][:1]))
-    if target is not None:
-        stages = {**state.server_stage_state, "attack": np.int32(target)}
+    variables = fa.initialize(model, weights_key, data.train["x"][:1])
+    if as_published:
+        weights = published_weights(seed)
+        variables = jax.tree.map_with_path(
+            lambda path, own: jnp.reshape(weights[path[-2].key][path[-1].key], own.shape), variables
+        )
+    state = init(key, variables)
+    if as_published and setting != "iid":
+        stages = {**state.server_stage_state, "attack": np.int32(PUBLISHED_TARGETS[seed])}
         state = replace(state, server_stage_state=stages)
     images, test, accuracies = jax.device_put(data.train), jax.jit(partial(fa.evaluate, model)), []
     for round in range(1, TESTED_ROUNDS[-1] + 1):
@@ -106,18 +135,17 @@ def main() -> None:
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=SETTINGS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument(
-        "--published-targets",
+        "--as-published",
         action="store_true",
-        help="Copy the clients that the published runs of seeds 0 to 2 copied on sorted data.",
+        help="Take the first weights and the copied client of the published seeds. Needs PyTorch.",
     )
     flags = parser.parse_args()
     data = fa.load_dataset("mnist", data_dir=flags.data_dir)
     model = fa.Standardized(Net(), *data.channel_statistics())
     runs = json.loads(flags.out.read_bytes()) if flags.out.exists() else []
     for seed, rule, setting in itertools.product(flags.seeds, flags.rules, flags.settings):
-        target = PUBLISHED_TARGETS[seed] if flags.published_targets else None
-        run = {"rule": rule, "setting": setting, "seed": seed, "target": target}
-        if run not in [{name: each.get(name) for name in run} for each in runs]:
+        run = {"rule": rule, "setting": setting, "seed": seed, "as_published": flags.as_published}
+        if run not in [{name: each[name] for name in run} for each in runs]:
             started = time.monotonic()
             run["accuracies"] = [round(each, 2) for each in train(data, model, **run)]
             print(run, f"{time.monotonic() - started:.0f} s", flush=True)

@@ -129,7 +129,7 @@ class _Rounds:
         skip_idle = cohort.padded or stages.forges
         summed, outcomes = self._map(self._upload, state, data, training, skip_idle)
         uploads, finite, kept = outcomes.sent or summed.total[0], ~outcomes.diverged, outcomes.kept
-        written: dict[str, jax.Array] = dict.fromkeys(TABLES, finite & (training.sizes > 0))
+        written = dict.fromkeys(TABLES, jnp.logical_and(finite, training.sizes > 0))
         memory = None
         if stages.forges:
             own = take_rows(state.client_transform_state, cohort.rows)

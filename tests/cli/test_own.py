@@ -60,14 +60,14 @@ def test_each_algorithm_takes_each_normalisation_or_says_why_not(stripes):
         for norm in NORMS:
             try:
                 config = Config(model=f"{OWN}:Open", algorithm=algorithm, norm=norm, crop_padding=0)
+                # BN and NPN have every kind of variable. FedBN looks into a user's model.
+                if norm in ("bn", "npn") or algorithm == "fedbn":
+                    built = build_experiment(config, dataset)
+                    arguments = built.inputs, dataset.train
+                    state = jax.eval_shape(built.initial_state, jax.random.key(0), *arguments)
+                    assert jax.eval_shape(built.round, state, *arguments)[0] == state
             except fa.InputError:
                 refused.append((algorithm, norm))
-                continue
-            if norm in ("bn", "npn"):  # These have every kind of variable.
-                built = build_experiment(config, dataset)
-                arguments = built.inputs, dataset.train
-                state = jax.eval_shape(built.initial_state, jax.random.key(0), *arguments)
-                assert jax.eval_shape(built.round, state, *arguments)[0] == state
     assert refused == [("fedbn", "none")]
 
 

@@ -24,7 +24,6 @@ _PUBLISHED = {
 
 def mimic(results: Results) -> Rows:
     runs = results.json("mimic-on-mnist")
-    chosen = [run for run in runs if not run["as_published"]]
 
     def cell(own: list[dict], setting: str) -> str:
         seeds = [statistics.mean(run["accuracies"]) for run in own if run["setting"] == setting]
@@ -39,8 +38,8 @@ def mimic(results: Results) -> Rows:
     rows = [["Rule", *_SETTINGS.values(), "Seeds"]]
     for rule in dict.fromkeys([*_PUBLISHED, *(run["rule"] for run in runs)]):
         own = [run for run in runs if run["rule"] == rule]
-        rows.append(row(f"`{rule}`", [run for run in own if run in chosen]))
-        if given := [run for run in own if run not in chosen]:
+        rows.append(row(f"`{rule}`", [run for run in own if not run["as_published"]]))
+        if given := [run for run in own if run["as_published"]]:
             rows.append(row(f"`{rule}`, with `--as-published`", given))
         if rule in _PUBLISHED:
             rows.append(["Published", *_PUBLISHED[rule], "3"])

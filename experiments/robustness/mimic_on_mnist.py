@@ -145,7 +145,7 @@ def main() -> None:
     runs = json.loads(flags.out.read_bytes()) if flags.out.exists() else []
     for seed, rule, setting in itertools.product(flags.seeds, flags.rules, flags.settings):
         run = {"rule": rule, "setting": setting, "seed": seed, "as_published": flags.as_published}
-        if run not in [{name: each[name] for name in run} for each in runs]:
+        if not any(run.items() <= each.items() for each in runs):
             started = time.monotonic()
             run["accuracies"] = [round(each, 2) for each in train(data, model, **run)]
             print(run, f"{time.monotonic() - started:.0f} s", flush=True)

@@ -73,9 +73,10 @@ from fedjax_act.nn.models.resnet import ResNet
 from fedjax_act.nn.models.resnet18 import ResNet18
 from fedjax_act.nn.models.vgg import VGG16
 from fedjax_act.nn.nnx import with_variables
-from fedjax_act.nn.norms import normalization
+from fedjax_act.nn.norms import BatchNorm, normalization
 from fedjax_act.nn.pooling import max_pool
 from fedjax_act.nn.population import PopulationNorm, decay_mask, population_optimizer
+from fedjax_act.nn.standardized_weights import WeightStandardized
 from fedjax_act.report.writing import write_report
 from fedjax_act.storage.loading import SavedRun, SavedRuns, load_run, load_runs
 from fedjax_act.sweep.launch import run_sweep
@@ -90,6 +91,7 @@ __all__ = [
     "Aggregator",
     "Algorithm",
     "Attack",
+    "BatchNorm",
     "Callback",
     "Clients",
     "Cohort",
@@ -130,6 +132,7 @@ __all__ = [
     "TensorBoard",
     "Transform",
     "Visit",
+    "WeightStandardized",
     "WeightsAndBiases",
     "__version__",
     "activation",

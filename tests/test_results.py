@@ -1,5 +1,6 @@
 """The committed runs, and the tables that the docs make of them."""
 
+import json
 import math
 import shutil
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 from scipy import stats
 
 import fedjax_act as fa
+from experiments.keep import keep
 from experiments.rebuild.docs import rebuilt_files
 from experiments.rebuild.runs import Results, Scores
 from experiments.rebuild.verdicts import verdict
@@ -51,6 +53,21 @@ def test_the_results_hold_no_weights_and_no_machines_path():
     for path in (path for path in RESULTS.rglob("*") if path.is_file()):
         assert path.suffix in (".json", ".jsonl"), path
         assert '"/' not in path.read_text("utf-8"), path
+
+
+def test_a_kept_run_opens_without_its_weights_and_its_machines_path(tmp_path):
+    source = shutil.copytree(RESULTS / "niid-bench", tmp_path / "sweep") / "algorithm=fedavg"
+    options = json.loads((source / "config.json").read_bytes()) | {"data_dir": str(tmp_path)}
+    (source / "config.json").write_text(json.dumps(options))
+    (source / "checkpoints").mkdir()
+    kept = keep(source.parent, tmp_path / "study")[0]
+    assert {path.name for path in kept.iterdir()} == {
+        "config.json",
+        "metrics.jsonl",
+        "summary.json",
+    }
+    run = fa.load_run(kept)
+    assert (run.config["data_dir"], run.metrics) == (None, fa.load_run(source).metrics)
 
 
 def test_a_run_that_did_not_finish_is_never_left_out_of_a_table(tmp_path):

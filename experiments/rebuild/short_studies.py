@@ -4,16 +4,17 @@ from functools import partial
 
 from experiments.rebuild.normalizations import NAMES, tuned
 from experiments.rebuild.runs import Results, Rows, best, final, last
-from fedjax_act.nn.norms import NORMS
 
 
 def every_model(results: Results) -> Rows:
+    norms = ("none", "bn", "gn", "ln", "pn", "npn")
+
     def row(model: str) -> list[str]:
-        return [results.scores(final, "every-model", model=model, norm=n).text(0) for n in NORMS]
+        return [results.scores(final, "every-model", model=model, norm=n).text(0) for n in norms]
 
     names = ("ConvNet4", "ResNet20", "VGG-16", "MobileNetV2")
     rows = [[name, *row(name.lower().replace("-", ""))] for name in names]
-    return [["", *(f"`{norm}`" for norm in NORMS)], *rows]
+    return [["", *(f"`{norm}`" for norm in norms)], *rows]
 
 
 def niid_bench(results: Results) -> Rows:

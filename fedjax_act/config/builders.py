@@ -33,8 +33,9 @@ from fedjax_act.keys import Purpose, derive
 from fedjax_act.nn.activations import Activation, activation
 from fedjax_act.nn.models.registry import MODELS
 from fedjax_act.nn.models.resnet import ResNet
-from fedjax_act.nn.norms import GroupNorm, Norm, normalization
+from fedjax_act.nn.norms import NORMS, Norm, standardizes_weights
 from fedjax_act.nn.population import PopulationNorm, except_population, population_optimizer
+from fedjax_act.nn.standardized_weights import WeightStandardized
 
 
 def build_network(
@@ -43,18 +44,21 @@ def build_network(
     shape: tuple[int, ...],
     classes: int,
     code: UserCode,
+    rounds_done: jax.Array | None = None,
 ) -> nn.Module:
-    """`shape` is that of one sample."""
+    """`shape` is that of one sample. Only a network that is to train needs `rounds_done`."""
     offered: dict[str, Any] = {
         "classes": classes,
         "act": _activation(config, code),
-        "norm": _norm(config, hyperparameters),
+        "norm": _norm(config, hyperparameters, rounds_done),
         "dtype": jnp.dtype(config.precision),
     }
     if config.width is not None:
         offered["width"] = config.width
     if is_reference(config.model):
-        return code.model(config.model, config.model_args, offered, shape)
+        model = code.model(config.model, config.model_args, offered, shape)
+        wraps = standardizes_weights(NORMS[config.norm or "none"])
+        return WeightStandardized(model) if wraps else model
     family, arguments = MODELS[config.model].family, MODELS[config.model].arguments
     if config.model_args:
         fields = settable_fields(parameters_of(family))
@@ -155,7 +159,9 @@ def _activation(config: Config, code: UserCode) -> Activation:
     return activation(config.act)
 
 
-def _norm(config: Config, hyperparameters: Hyperparameters) -> Norm | None:
+def _norm(
+    config: Config, hyperparameters: Hyperparameters, rounds_done: jax.Array | None
+) -> Norm | None:
     if config.uses_pn:
         return partial(
             PopulationNorm,
@@ -163,10 +169,14 @@ def _norm(config: Config, hyperparameters: Hyperparameters) -> Norm | None:
             noise_variance=hyperparameters["noise_variance"] if config.norm == "npn" else 0,
             noise=config.noise,
             noise_mode=config.noise_mode,
+            noise_draw=config.noise_draw,
         )
-    if config.norm == "gn":
-        return partial(GroupNorm, groups=config.gn_groups)
-    return normalization(config.norm or "none")
+    norm: Any = NORMS[config.norm or "none"]
+    if config.norm in ("gn", "gn_ws"):
+        return partial(norm, groups=config.gn_groups)
+    if config.norm == "fixbn" and rounds_done is not None:
+        return partial(norm, frozen=rounds_done >= hyperparameters["fixbn_round"])
+    return norm
 
 
 def _server_optimizer(config: Config, values: dict[str, Any]) -> optax.GradientTransformation:

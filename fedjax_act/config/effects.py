@@ -13,6 +13,7 @@ from fedjax_act.nn.models.resnet import ResNet
 # A registry's entry may read these, but they act on every run.
 _ALWAYS = ("rounds", "warmup_rounds")
 _PN = tuple(name for name in OPTIONS if name.startswith(("pn_", "multiplier_")))
+_NOISE = ("noise", "noise_mode", "noise_draw")
 _FEDERATION = ("alpha", "min_client_size", "aggregation")
 
 
@@ -27,10 +28,11 @@ def options_without_effect(config: Config) -> set[str]:
     acts = {
         **dict.fromkeys(_PN, config.uses_pn),
         **dict.fromkeys(_FEDERATION, not config.method.centralized),
-        **dict.fromkeys(("noise", "noise_mode"), config.norm == "npn" and config.noise_variance),
+        **dict.fromkeys(_NOISE, config.norm == "npn" and config.noise_variance),
         "noise_variance": config.norm == "npn",
         "population_lr": config.projects,
-        "gn_groups": config.norm == "gn",
+        "gn_groups": config.norm in ("gn", "gn_ws"),
+        "fixbn_round": config.norm == "fixbn",
         "gelu": config.act == "gelu",
         "resnet_act": is_resnet and config.act != "relu",
         "deviations": config.standardize and config.source.released_deviations and not own_scaling,
@@ -63,6 +65,8 @@ def idle_flags(asked: Config, settled: Config, given: Iterable[str], rounds_done
         "lr_milestones": [n for n in settled.lr_milestones if n >= settled.rounds],
         "keep_rounds": [n for n in settled.keep_rounds if not rounds_done < n <= settled.rounds],
     }
+    if settled.norm == "fixbn" and (settled.fixbn_round or 0) >= settled.rounds:
+        out_of_reach["fixbn_round"] = [settled.fixbn_round or 0]
     flags = []
     for name in given:
         before, after = getattr(asked, name), getattr(settled, name)

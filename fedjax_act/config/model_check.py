@@ -30,7 +30,7 @@ from fedjax_act.trees import PyTree, count_bytes
 Shape = tuple[int, ...]
 _NORMS = {"BatchNorm": "bn", "GroupNorm": "gn", "InstanceNorm": "gn"}
 _NORMS |= {"LayerNorm": "ln", "RMSNorm": "ln"}
-_LAYER_OPTIONS = ("gn_groups", "noise", "noise_variance", "noise_mode")
+_LAYER_OPTIONS = ("gn_groups", "noise", "noise_variance", "noise_mode", "noise_draw")
 _MODEL_OPTIONS = ("model", "model_args", "width", "norm", "pn_form")
 _METHOD_OPTIONS = ("algorithm", "algorithm_args", "optimizer", "keep_momentum", "freeze")
 _STACK_OPTIONS = ("attack", "attackers", "robust", "robust_attackers", "bucket_size")

@@ -29,7 +29,7 @@ from fedjax_act.federated.aggregation import AGGREGATIONS
 from fedjax_act.nn.activations import ACTIVATIONS
 from fedjax_act.nn.models.registry import MODELS
 from fedjax_act.nn.norms import NORMS
-from fedjax_act.nn.population import FORMS, NOISE_MODES, NOISES
+from fedjax_act.nn.population import FORMS, NOISE_DRAWS, NOISE_MODES, NOISES
 
 # By the option that chooses an entry. Each entry names the `options` that it owns.
 REGISTRIES: dict[str, Mapping[str, Any]] = {
@@ -120,6 +120,11 @@ class Config:
         f"The normalisation: {', '.join(NORMS)}. Left out: the model's own.",
     )
     gn_groups: int = option(4, checks.whole(), "GroupNorm's groups.")
+    fixbn_round: int | None = _traced(
+        None,
+        checks.optional(checks.whole(0)),
+        "The round after which FixBN's statistics freeze. None: half of --rounds.",
+    )
     gelu: str = _choice("tanh", ("tanh", "erf"), "GeLU's form")
     resnet_act: str = _choice("everywhere", ("everywhere", "stem"), "Where a ResNet uses --act")
     init: str | None = option(
@@ -327,6 +332,7 @@ class Config:
     noise: str = _choice("gaussian", NOISES, "NPN's noise")
     noise_variance: float = _traced(0.1, checks.not_negative, "The variance of NPN's noise.")
     noise_mode: str = _choice("multiply", NOISE_MODES, "How NPN's noise meets mu and gamma")
+    noise_draw: str = _choice("batch", NOISE_DRAWS, "What gets a draw of NPN's noise")
 
     eval_every: int = option(
         1, checks.whole(), "Rounds between tests; the last is always tested.", Role.HOST
@@ -387,6 +393,8 @@ class Config:
             self._check_built_in_arguments()
         if self.needs_whole_batch and (self.micro_batch_size or self.batch_size) < self.batch_size:
             name, other = ("PN", "--pn-form") if self.uses_pn else ("BatchNorm", "--norm")
+            if self.draws_for_each_image and not self.projects:
+                name, other = "each image's draw of noise", "--noise-draw"
             raise InputError(
                 f"--micro-batch-size would change {name}, which needs the whole batch. "
                 f"Leave it out, or choose another {other}."
@@ -461,8 +469,12 @@ class Config:
         return self.uses_pn and self.pn_form == "projected"
 
     @property
+    def draws_for_each_image(self) -> bool:
+        return self.norm == "npn" and self.noise_draw == "image"
+
+    @property
     def needs_whole_batch(self) -> bool:
-        return self.norm == "bn" or self.projects
+        return self.norm in ("bn", "fixbn") or self.projects or self.draws_for_each_image
 
     @property
     def cohort_size(self) -> int:

@@ -15,6 +15,11 @@ from fedjax_act.errors import InputError
 from fedjax_act.nn.models.registry import MODELS
 
 _SUPPLEMENT = Config(model="vgg16", lr_milestones=(100, 150))
+# The supplement names no federation. A client must hold more than one batch.
+_LARGE_BATCH = replace(
+    _SUPPLEMENT, norm="npn", batch_size=2048, lr=0.1, clients=10, participation=1, alpha=1
+)
+_KIND_OF_NOISE = ("norm", "pn_form", "noise_mode", "noise_draw")
 
 PRESETS = {
     "paper": Config(),
@@ -26,18 +31,9 @@ PRESETS = {
         deviations="released-code",
     ),
     "small-batch": replace(_SUPPLEMENT, norm="pn", batch_size=8),
-    # The supplement names no federation. A client must hold more than one batch. The scaled form
-    # is the one whose gradient can be summed over pieces of a batch.
-    "large-batch": replace(
-        _SUPPLEMENT,
-        norm="npn",
-        pn_form="scaled",
-        batch_size=2048,
-        lr=0.1,
-        clients=10,
-        participation=1,
-        alpha=1,
-    ),
+    # The scaled form is the one whose gradient can be summed over pieces of a batch.
+    "large-batch": replace(_LARGE_BATCH, pn_form="scaled"),
+    "npn": replace(_LARGE_BATCH, pn_form="projected", noise_draw="image"),
     "niid-bench": Config(
         dataset="fashion_mnist",
         model="lenet",
@@ -98,6 +94,19 @@ def amend(saved: Config, **options: Any) -> Config:
         freed.append("dp_noise")
     freed += ["dp_epsilon"] * ("dp_noise" in options)
     return replace(saved, **dict.fromkeys(freed) | options)
+
+
+def known_troubles(config: Config) -> list[str]:
+    """What to warn of before a run with a recipe that has been seen to fail."""
+    failed = PRESETS["large-batch"]
+    same_kind = all(getattr(config, n) == getattr(failed, n) for n in _KIND_OF_NOISE)
+    if same_kind and config.lr >= failed.lr and config.noise_variance >= failed.noise_variance:
+        return [
+            "NPN is known to collapse with this recipe, which is the preset large-batch's: the "
+            "scaled form with one draw of noise for a batch, at this rate and variance. "
+            "--preset=npn has one that trains."
+        ]
+    return []
 
 
 def with_model_for(dataset: Dataset, config: Config, given: Collection[str]) -> Config:

@@ -1,5 +1,6 @@
 """Settling the options that follow from others, from the data and from the user's code."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -45,6 +46,9 @@ def resolve(config: Config) -> Config:
     for name, follow in FOLLOWERS.items():
         if getattr(config, name) is None:
             config = replace(config, **{name: follow(config)})
+    if config.norm == "fixbn" and config.fixbn_round is None:
+        # It is no follower, so a run that is given more rounds keeps it.
+        config = replace(config, fixbn_round=math.ceil(config.rounds / 2))
     arguments = with_defaults(config.algorithm_args, config.method.parameters)
     if arguments != config.algorithm_args:
         config = replace(config, algorithm_args=arguments)

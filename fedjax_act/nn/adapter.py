@@ -13,12 +13,13 @@ from flax import nnx
 from fedjax_act.nn.conv.dispatch import Conv, tuned_conv, tuned_dense
 from fedjax_act.nn.conv.native import fusion
 from fedjax_act.nn.conv.native.build import kernel_choice
-from fedjax_act.nn.inputs import Standardized, as_float
+from fedjax_act.nn.inputs import as_float
 from fedjax_act.nn.modes import accepted_by, mode_fields
 from fedjax_act.nn.moments import mask_by_value
 from fedjax_act.nn.nnx import as_linen, call_nnx
 from fedjax_act.nn.norms import BatchNorm
 from fedjax_act.nn.population import PopulationNorm
+from fedjax_act.nn.wrapper import Wrapper
 
 Model: TypeAlias = nn.Module | nnx.Module
 
@@ -57,7 +58,7 @@ def initialize(model: Model, key: jax.Array, images: Any) -> dict[str, Any]:
 
 
 def _in_mode(model: nn.Module, train: bool) -> nn.Module:
-    if isinstance(model, Standardized):
+    if isinstance(model, Wrapper):
         return model.clone(model=_in_mode(model.model, train))
     fields: dict[str, Any] = mode_fields(model, train)
     return model.clone(**fields) if fields else model

@@ -1,11 +1,10 @@
 """What goes into a model: pixels as floats, standardised."""
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from fedjax_act.nn.modes import accepted_by
-from fedjax_act.nn.nnx import as_linen
+from fedjax_act.nn.wrapper import Wrapper
 
 
 def as_float(images: jax.Array) -> jax.Array:
@@ -13,7 +12,7 @@ def as_float(images: jax.Array) -> jax.Array:
     return jnp.asarray(images, jnp.float32) / 255 if images.dtype == jnp.uint8 else images
 
 
-class Standardized(nn.Module):
+class Standardized(Wrapper):
     """A wrapper that gives a model `(images - mean) / deviation`, channel by channel.
 
     uint8 images are scaled to [0, 1] first. The wrapper has no variables of its own and adds no
@@ -26,17 +25,8 @@ class Standardized(nn.Module):
         deviation: Each channel's standard deviation, for pixels in [0, 1].
     """
 
-    model: nn.Module
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "model", as_linen(self.model))
-        super().__post_init__()
-
-    def setup(self) -> None:
-        """Shares the wrapper's scope with `model`, so that its variables keep their paths."""
-        nn.share_scope(self, self.model)
 
     def __call__(
         self, images: jax.Array, *, train: bool = False, mask: jax.Array | None = None

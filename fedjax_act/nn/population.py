@@ -16,6 +16,7 @@ from fedjax_act.trees import PyTree
 FORMS = ("projected", "scaled", "literal")
 NOISES = ("gaussian", "uniform")
 NOISE_MODES = ("multiply", "add")
+NOISE_DRAWS = ("batch", "image")
 
 _MU, _GAMMA = "population_mu", "population_gamma"
 _SHIFT, _LOG_GAMMA = "population_shift", "population_log_gamma"
@@ -47,15 +48,20 @@ class PopulationNorm(nn.Module, kw_only=True):
             residuals are taken without the noise.
         noise: The noise's distribution, "gaussian" (the default) or "uniform".
         noise_mode: "multiply" (the default) scales mu and gamma by `1 + noise`; "add" adds it.
+        noise_draw: "batch" (the default) draws once for all samples, which is the likelier reading
+            of PN's supplement. "image" draws for each sample, and is this project's own: a batch
+            averages its noise out, so it learns faster. It needs a whole batch at a time.
     """
 
     form: str = "scaled"
     noise_variance: ArrayLike = 0.0
     noise: str = "gaussian"
     noise_mode: str = "multiply"
+    noise_draw: str = "batch"
 
     def __post_init__(self) -> None:
-        for name, choices in (("form", FORMS), ("noise", NOISES), ("noise_mode", NOISE_MODES)):
+        named = {"form": FORMS, "noise": NOISES, "noise_mode": NOISE_MODES}
+        for name, choices in (named | {"noise_draw": NOISE_DRAWS}).items():
             object.__setattr__(self, name, check_choice(name, getattr(self, name), choices))
         check_number("noise_variance", self.noise_variance, "at least 0", lambda value: value >= 0)
         super().__post_init__()
@@ -92,7 +98,13 @@ class PopulationNorm(nn.Module, kw_only=True):
             mu, gamma = jax.lax.stop_gradient((mu, gamma))
 
         if train and self.is_noisy():
-            mu_noise, gamma_noise = self._draw_noise((2, *shape))
+            if self.noise_draw == "image":  # Samples come first, so padding changes no draw.
+                mu_noise, gamma_noise = self._draw_noise((len(x), 2, *shape)).swapaxes(0, 1)
+                mu, gamma, mean, variance, scale, bias = jnp.atleast_2d(
+                    mu, gamma, mean, variance, scale, bias
+                )
+            else:
+                mu_noise, gamma_noise = self._draw_noise((2, *shape))
             if self.noise_mode == "multiply":
                 mu_noise, gamma_noise = mu * mu_noise, gamma * gamma_noise
             mu, gamma = mu + mu_noise, gamma + gamma_noise

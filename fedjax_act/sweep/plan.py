@@ -10,7 +10,7 @@ from typing import Any
 
 from fedjax_act.config.effects import acting_part, options_without_effect
 from fedjax_act.config.options import Config
-from fedjax_act.config.presets import with_model_for
+from fedjax_act.config.presets import known_troubles, with_model_for
 from fedjax_act.config.user_code import UserCode
 from fedjax_act.data.dataset import Dataset, checksum
 from fedjax_act.errors import InputError
@@ -83,6 +83,7 @@ def plan_runs(
         place = {axis: value for axis, value in point.place.items() if axis not in ignored}
         folder, saved = found.get(config) or (names.new(place), None)
         ended = saved is not None and has_ended(folder, saved.config, config)
+        doubts |= dict.fromkeys([] if ended else known_troubles(config))
         if saved is not None:
             resume.check_unedited(folder, saved.config)
             now = {**experiment.checksums, **experiment.start.checksums}

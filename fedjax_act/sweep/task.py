@@ -18,6 +18,7 @@ from fedjax_act.config.user_code import UserCode
 from fedjax_act.storage import lock, resume, run_folder
 from fedjax_act.sweep.plan import PlannedRun, has_ended
 from fedjax_act.training.active_run import Run
+from fedjax_act.training.blow_up import BlowUpWarning
 from fedjax_act.training.callbacks import Callback, Progress
 from fedjax_act.training.compilation_cache import kept_compilations
 from fedjax_act.training.compiled import CompiledRound
@@ -128,7 +129,7 @@ def do_task(task: Task, accelerated: bool) -> Failures:
 
 
 def _open(
-    job: Job, experiment: Experiment, compiled: CompiledRound, shared: Shared, reporter: Callback
+    job: Job, experiment: Experiment, compiled: CompiledRound, shared: Shared, reporter: "_Reporter"
 ) -> Run | None:
     """None if the run has ended since it was planned."""
     locked = lock.lock_folder(job.folder)
@@ -144,7 +145,7 @@ def _open(
                 return None
         else:
             lock.check_unused(job.folder)
-        callbacks = [*shared.callbacks, reporter]
+        callbacks = [*shared.callbacks, reporter, BlowUpWarning(reporter.tell)]
         return Run(experiment, compiled, locked, preset=job.preset, callbacks=callbacks)
     except BaseException:
         locked.release()

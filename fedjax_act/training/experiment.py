@@ -118,9 +118,13 @@ class Experiment:
     def devices(self) -> int:
         return 1 if self.mesh is None else self.mesh.size
 
-    def model(self, hyperparameters: Hyperparameters) -> Standardized:
+    def model(
+        self, hyperparameters: Hyperparameters, rounds_done: jax.Array | None = None
+    ) -> Standardized:
         shape, classes = self.dataset.train["x"].shape[1:], len(self.dataset.class_names)
-        network = build_network(self.config, hyperparameters, shape, classes, self.code)
+        network = build_network(
+            self.config, hyperparameters, shape, classes, self.code, rounds_done
+        )
         return Standardized(network, *self.standardization)
 
     def initial_state(
@@ -153,12 +157,13 @@ class Experiment:
         self, hyperparameters: Hyperparameters, state: State, data: PyTree, cohort: Cohort
     ) -> tuple[State, RoundInfo]:
         with self._arithmetic():
-            return self._algorithm(hyperparameters).step(state, data, cohort)
+            return self._algorithm(hyperparameters, state.round).step(state, data, cohort)
 
     def client_models(self, state: State, data: PyTree, cohort: Cohort) -> PyTree:
         """The cohort's, once it has trained the next round."""
         with self._arithmetic():
-            return self._algorithm(self.inputs.hyperparameters).client_models(state, data, cohort)
+            algorithm = self._algorithm(self.inputs.hyperparameters, state.round)
+            return algorithm.client_models(state, data, cohort)
 
     def evaluate(self, state: State, inputs: RunInputs, splits: PyTree) -> dict[str, jax.Array]:
         """What a tested round adds to its line of metrics."""
@@ -208,11 +213,13 @@ class Experiment:
     def standardization(self) -> tuple[tuple[float, ...], ...]:
         return standardization(self.config, self.dataset)
 
-    def _algorithm(self, hyperparameters: Hyperparameters) -> Algorithm:
+    def _algorithm(
+        self, hyperparameters: Hyperparameters, rounds_done: jax.Array | None = None
+    ) -> Algorithm:
         return build_algorithm(
             self.config,
             hyperparameters,
-            classifier(self.model(hyperparameters)),
+            classifier(self.model(hyperparameters, rounds_done)),
             self.code,
             len(self.dataset.class_names),
             augment=self.augment,

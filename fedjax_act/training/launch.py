@@ -14,7 +14,7 @@ import jax
 from fedjax_act.config.effects import idle_flags
 from fedjax_act.config.objects import name_objects
 from fedjax_act.config.options import Config
-from fedjax_act.config.presets import with_model_for
+from fedjax_act.config.presets import known_troubles, with_model_for
 from fedjax_act.config.settle import resolve
 from fedjax_act.config.stages import describe_account, epsilon_after
 from fedjax_act.config.user_code import UserCode
@@ -26,6 +26,7 @@ from fedjax_act.storage.saved_config import SavedConfig
 from fedjax_act.storage.versions import describe_versions, versions
 from fedjax_act.training import exit_codes, hosts
 from fedjax_act.training.active_run import Run
+from fedjax_act.training.blow_up import BlowUpWarning
 from fedjax_act.training.callbacks import Callback, check_callbacks
 from fedjax_act.training.cluster import join
 from fedjax_act.training.compilation_cache import kept_compilations
@@ -150,7 +151,7 @@ def _run(
         say(dataset.describe())
         fitted = with_model_for(dataset, config, request.given)
         experiment = build_experiment(fitted, dataset, visible_mesh(), code)
-        for doubt in code.doubts:
+        for doubt in [*code.doubts, *known_troubles(experiment.config)]:
             messages.warn(doubt)
         return experiment
 
@@ -202,7 +203,8 @@ def _run(
         locked = locked or held.enter_context(
             lock.lock_unused(out) if out else lock.lock_under_runs(config)
         )
-        active = Run(experiment, compiled, locked, preset=request.preset, callbacks=callbacks)
+        watchers = [*callbacks, BlowUpWarning(lambda _, news: messages.warn(news))]
+        active = Run(experiment, compiled, locked, preset=request.preset, callbacks=watchers)
         after = f", after round {active.rounds_done}" if active.rounds_done else ""
         say(f"Writing to {locked.folder}{after}")
         train(compiled, [active])

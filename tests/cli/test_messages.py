@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -75,6 +76,39 @@ def test_a_run_shows_its_data_and_says_if_it_ended_at_chance(small, finished, tm
     assert [row["at_chance"] for row in fa.load_runs(tmp_path, finished).rows()] == [True, False]
     fa.write_report(tmp_path, finished, most_pictures=0)
     assert (tmp_path / "report.md").read_text().count("1 at chance") == 2
+
+
+def test_a_loss_that_blows_up_is_named_once_while_the_run_goes_on(stripes, tmp_path, capsys):
+    options = {
+        "preset": "quick",
+        "dataset": stripes,
+        "model": "mlp",
+        "act": "hardtanh",
+        "rounds": 4,
+    }
+    base = {"base": options, "grid": {"lr": [0.02, 50]}}
+    calm, wild = fa.run_sweep(base, out=tmp_path / "sweep")
+    losses = [[line["train_loss"] for line in run.metrics] for run in (calm, wild)]
+    assert max(losses[0]) < 3 * np.log(3) < min(losses[1][0], losses[1][3])
+    [line] = re.findall(".*blown up.*", capsys.readouterr().out)
+    assert re.match(r"lr=50\.0: .* round 1, .* Try clip_norm=2 or lr=25 or less", line)
+
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+        so_far = []
+        fa.run(
+            **options, lr=50, out=tmp_path / "run", callbacks=[lambda _: so_far.append([*caught])]
+        )
+    assert [sum("blown up" in str(w.message) for w in each) for each in so_far] == [0, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "warns"),
+    [("large-batch", True), ("large-batch --norm=pn", False), ("npn", False)],
+)
+def test_a_recipe_that_collapses_points_to_one_that_trains(stripes, capsys, flags, warns):
+    small = [f"--dataset={stripes}", "--model=mlp", "--crop-padding=0", "--dry-run"]
+    assert execute(["run", "--preset", *flags.split(), *small]) == 0
+    assert ("--preset=npn" in capsys.readouterr().err) == warns
 
 
 def test_the_partitions_file_follows_the_data(tmp_path):

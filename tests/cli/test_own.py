@@ -68,7 +68,9 @@ def test_each_algorithm_takes_each_normalisation_or_says_why_not(stripes):
                     assert jax.eval_shape(built.round, state, *arguments)[0] == state
             except fa.InputError:
                 refused.append((algorithm, norm))
-    assert refused == [("fedbn", "none")]
+    assert refused == [
+        ("fedbn", norm) for norm in ("none", "ws", "gn_ws")
+    ]  # It has no convolution.
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ OWNED = {
     chooser: {name for entry in registry.values() for name in entry.options.values()} - LOOP
     for chooser, registry in REGISTRIES.items()
 }
-LAYERS = [name for name in OPTIONS if re.match("pn_|noise|multiplier|population|gn_", name)]
+LAYERS = [name for name in OPTIONS if re.match("pn_|noise|multiplier|population|gn_|fixbn", name)]
 CASES = [
     ({}, set(OPTIONS) - LOOP - set(NEUTRAL_OPTIONS)),
     *(
@@ -64,7 +64,8 @@ CASES = [
     ),
     ({"norm": "npn"}, LAYERS),
     ({"norm": "pn", "pn_form": "scaled"}, LAYERS),
-    ({"norm": "gn"}, LAYERS),
+    *(({"norm": norm}, LAYERS) for norm in ("gn", "gn_ws")),
+    ({"norm": "fixbn", "rounds": 8}, ["fixbn_round"]),
     ({"act": "gelu"}, ["gelu"]),
     ({"model": "resnet20", "act": "tanh", "norm": "none"}, ["resnet_act"]),
     ({"local_steps": 2, "momentum": 0}, ["local_epochs", "keep_momentum"]),

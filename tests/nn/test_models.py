@@ -27,9 +27,9 @@ def test_parameter_counts_are_the_standard_ones(model, parameters):
     assert count_cost(model, (32, 32, 3))[0].parameters == parameters
 
 
-@pytest.mark.parametrize(("family", "norm"), list(zip(FAMILIES * 2, NORMS, strict=False)))
+@pytest.mark.parametrize(("family", "norm"), list(zip(FAMILIES * 3, NORMS, strict=False)))
 def test_any_family_takes_odd_images_widths_and_bfloat16(family, norm):
-    model = family(classes=3, norm=fa.normalization(norm), width=3, dtype=jnp.bfloat16)
+    model = family(classes=3, norm=NORMS[norm], width=3, dtype=jnp.bfloat16)
     logits, variables = jax.eval_shape(
         model.init_with_output, KEY, np.zeros((2, 7, 5, 1), np.uint8)
     )

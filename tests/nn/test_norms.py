@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import chex
 import flax.linen as nn
@@ -12,6 +13,7 @@ import fedjax_act as fa
 KEY = jax.random.key(0)
 X = 3 + 2 * np.random.default_rng(0).standard_normal((6, 3, 2, 8), np.float32)
 PADDED, MASK = np.float32([1, 2, 3, 4, 5, 90, -7, 1e4]).reshape(8, 1, 1, 1), np.arange(8) < 5
+EACH_IMAGE = partial(fa.PopulationNorm, form="projected", noise_variance=0.1, noise_draw="image")
 
 
 @pytest.mark.parametrize(
@@ -39,6 +41,21 @@ def test_values_statistics_and_gradients_equal_flaxs(name, arguments, flax_layer
     chex.assert_trees_all_close(ours, run(flax_layer), rtol=1e-4, atol=1e-4)
 
 
+def test_frozen_batchnorm_trains_as_flaxs_tests():
+    theirs = nn.BatchNorm(use_running_average=True)
+    variables = jax.tree.map(lambda v: v + np.arange(8) / 8, theirs.init(KEY, X))
+
+    def run(apply):
+        def objective(params, x):
+            y, state = apply(variables | {"params": params}, x, mutable="batch_stats")
+            return (jnp.sin(y) * X).sum(), state
+
+        return jax.grad(objective, (0, 1), has_aux=True)(variables["params"], X)
+
+    ours = jax.jit(lambda frozen: run(partial(fa.BatchNorm(frozen).apply, train=True)))(True)
+    chex.assert_trees_all_close(ours, run(theirs.apply), rtol=1e-4, atol=1e-4)
+
+
 def test_padding_stays_out_of_batch_statistics():
     layer = fa.normalization("bn")()
     y, state = layer.apply(layer.init(KEY, PADDED), PADDED, train=True, mask=MASK, mutable=True)
@@ -55,9 +72,11 @@ def test_padding_stays_out_of_pns_constraints(form):
     assert (mean, square + 1 - mean**2) == pytest.approx((3, 2))
 
 
-@pytest.mark.parametrize("name", ["bn", "gn", "ln", "pn", "npn"])
-def test_padding_changes_no_loss_statistic_residual_or_gradient(name):
-    model = fa.ConvNet(classes=3, act=jnp.tanh, norm=fa.normalization(name), depth=3, width=2)
+@pytest.mark.parametrize(
+    "norm", [*map(fa.normalization, ["bn", "gn", "ln", "pn", "npn"]), EACH_IMAGE]
+)
+def test_padding_changes_no_loss_statistic_residual_or_gradient(norm):
+    model = fa.ConvNet(classes=3, act=jnp.tanh, norm=norm, depth=3, width=2)
     batch = {"x": X[..., :1], "y": np.arange(6) % 3}
 
     @jax.jit

@@ -54,6 +54,31 @@ def test_the_noise_has_the_stated_distribution(noise, kurtosis, mode):
 
 
 @pytest.mark.parametrize("form", ["projected", "scaled", "literal"])
+@pytest.mark.parametrize(("draw", "between_images"), [("batch", 0), ("image", 0.1)])
+def test_a_draw_is_shared_by_an_images_pixels_or_by_the_batch(form, draw, between_images):
+    layer = fa.PopulationNorm(form=form, noise_variance=0.1, noise_draw=draw)
+    x = jnp.ones((200, 2, 200))  # mu is 0 and gamma 1, so the output is gamma's factor.
+    factors = np.asarray(train(layer, layer.init(KEY, x), x)[0], float)
+    np.testing.assert_array_equal(factors[:, 0], factors[:, 1])
+    assert factors.var(0).mean() == pytest.approx(between_images, abs=0.003)
+    assert factors.var(2).mean() == pytest.approx(0.1, abs=0.02)
+
+
+def test_each_images_noise_scales_the_projected_gradient():
+    """The task's gradient is that of PN, had each image's slope carried its noise."""
+    noisy = fa.PopulationNorm(form="projected", noise_variance=0.1, noise_draw="image")
+    plain, x = fa.PopulationNorm(form="projected"), 4 * X + 1
+    variables = plain.init(KEY, x)
+    factors = train(noisy, variables, x)[0] / x
+
+    def gradient(layer, upstream):
+        return jax.grad(lambda x: (train(layer, variables, x)[0] * upstream).sum())(x)
+
+    expected = gradient(plain, np.cos(X) * factors)
+    np.testing.assert_allclose(gradient(noisy, np.cos(X)), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("form", ["projected", "scaled", "literal"])
 def test_mu_and_gamma_take_no_weight_decay(form):
     mask = fa.decay_mask(fa.PopulationNorm(form=form).init(KEY, X)["params"])
     assert len(mask) == 4

@@ -44,6 +44,7 @@ CHOICES = {
     "pn_form": config.FORMS,
     "noise": config.NOISES,
     "noise_mode": config.NOISE_MODES,
+    "noise_draw": config.NOISE_DRAWS,
     "gelu": ("tanh", "erf"),
     "resnet_act": ("everywhere", "stem"),
     "deviations": ("training-set", "released-code"),

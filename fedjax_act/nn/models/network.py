@@ -15,7 +15,8 @@ from fedjax_act.nn.conv.native import fusion
 from fedjax_act.nn.inputs import as_float
 from fedjax_act.nn.models.initializers import torch_uniform
 from fedjax_act.nn.modes import accepted_by
-from fedjax_act.nn.norms import Norm
+from fedjax_act.nn.norms import Norm, standardizes_weights
+from fedjax_act.nn.standardized_weights import call_standardized
 
 # conv(name, x, features, size=3, stride=1, **arguments of `Conv`), with its normalisation.
 NormalizedConv = Callable[..., jax.Array]
@@ -73,6 +74,8 @@ class Network(nn.Module, kw_only=True):
             if self.norm is None:
                 return layer(x)
             norm = self.norm(name=norm_name)
+            if standardizes_weights(norm):  # Its kernel has as many axes as its input.
+                return norm(call_standardized(layer, lambda layer: layer(x), x.ndim))
             return norm(layer(x), **accepted_by(norm, train=train, mask=mask))
 
         x = self.features(as_float(images), conv)

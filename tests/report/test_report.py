@@ -154,11 +154,13 @@ def nearest(preset, algorithm="fedavg", **options):
 
 
 def test_a_published_figure_needs_the_same_settings():
-    assert len(published_settings()) == 764 + 2
+    assert len(published_settings()) == 764 + 2 * 2
     match = nearest("released-code", act="hardtanh", seed=5, gelu="tanh", pn_rho=1)
     assert (match.published.figures(), match.differences) == ("54.43 (Table 1)", [])
     assert nearest("released-code", "centralized", alpha=5).published.figures() == "87.01 (Table 1)"
-    assert nearest("large-batch", noise="uniform").published.figures().startswith("93.68")
+    for preset in ("large-batch", "npn"):
+        match = nearest(preset, noise="uniform")
+        assert match.published.figures().startswith("93.68") and not match.differences
     twice = nearest("released-code", act="mish", dataset="cifar100").published
     assert twice.figures() == "24.98 (Table 1); 24.89 (Table 12)"
     assert nearest("paper").differences == [

@@ -47,7 +47,7 @@ def call_standardized(module: nn.Module, call: Callable[[Any], jax.Array], axes:
     def standardize(variables: PyTree) -> PyTree:
         found = []
 
-        def visit(path: tuple[str, ...], value: jax.Array) -> jax.Array:
+        def visit(path: tuple[Any, ...], value: jax.Array) -> jax.Array:
             if path[-1] != "kernel" or value.ndim != axes:
                 return value
             found.append(path)

@@ -13,6 +13,7 @@ from scipy import stats
 
 import fedjax_act as fa
 from experiments.keep import keep
+from experiments.rebuild import full_size
 from experiments.rebuild.docs import rebuilt_files
 from experiments.rebuild.runs import Results, Scores
 from experiments.rebuild.verdicts import verdict
@@ -46,7 +47,25 @@ def test_a_studys_runs_are_those_of_its_sweep_file(folder):
     planned = read_sweep(EXPERIMENTS / "claims" / f"{folder.name}.toml", {})
     runs = [identity(run.config) for run in read_records([folder])[0]]
     assert len(runs) == len(set(runs)) > 0
-    assert set(runs) == {identity(point.config) for point in planned}
+    unrun = {identity(point.config) for point in planned} ^ set(runs)
+    if folder.name in full_size.STUDIES:  # Their table has a row for each run that is missing.
+        assert not unrun & set(runs)
+    else:
+        assert not unrun
+
+
+def test_the_full_size_table_says_how_far_each_run_got(tmp_path):
+    run = shutil.copytree(RESULTS / "claims/table-1/act=hardtanh", tmp_path / "claims/table-1/a")
+    lines = (run / "metrics.jsonl").read_text().splitlines(keepends=True)[:20]
+    (run / "metrics.jsonl").write_text("".join(lines))
+    (run / "summary.json").unlink(missing_ok=True)
+    scores = [100 * json.loads(line)["test_accuracy"] for line in lines]
+    _, hardtanh, *others = full_size.accuracies(Results(tmp_path))
+    ours = [f"{max(scores):.2f}", f"{max(scores) - 54.43:+.1f}", f"{scores[-1]:.2f}", "20 of 200"]
+    assert hardtanh[1:] == ["HardTanh", "54.43", *ours]
+    assert [row[2:4] for row in others] == [
+        [published, "Not run"] for published in ("48.37", "52.58", "51.23", "48.81")
+    ]
 
 
 def test_the_results_hold_no_weights_and_no_machines_path():

@@ -6,6 +6,7 @@ from typing import Any
 
 from experiments.rebuild.runs import Measure, Results, Rows, Scores, analysis, best, final
 from experiments.rebuild.verdicts import CLAIM_HEADER, claim, verdict
+from fedjax_act.config.options import Config
 from fedjax_act.config.presets import preset_config
 from fedjax_act.config.settle import resolve
 from fedjax_act.report.published import published_settings
@@ -123,6 +124,9 @@ def _lead(results: Results, training: Training, act: str, measure: Measure = bes
 
 
 def _published(algorithm: str, act: str) -> float:
-    config = resolve(preset_config("released-code", algorithm, act=act))
+    return published_accuracy(resolve(preset_config("released-code", algorithm, act=act)))
+
+
+def published_accuracy(config: Config) -> float:
     [[accuracy]] = [each.accuracies for each in published_settings() if each.config == config]
     return accuracy

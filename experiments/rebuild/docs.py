@@ -3,11 +3,20 @@
 import re
 from pathlib import Path
 
-from experiments.rebuild import activations, figure, normalizations, short_studies, stages
+from experiments.rebuild import (
+    activations,
+    figure,
+    full_size,
+    noise,
+    normalizations,
+    short_studies,
+    stages,
+)
 from experiments.rebuild.runs import Results
 from fedjax_act.errors import InputError
 
 _TABLES = {
+    "full-size": full_size.accuracies,
     "activation-accuracies": activations.accuracies,
     "activation-claims": activations.claims,
     "slow-training": activations.slow_training,
@@ -15,8 +24,10 @@ _TABLES = {
     "normalization-accuracies": normalizations.accuracies,
     "normalization-claims": normalizations.claims,
     "small-batch-rates": normalizations.rates,
-    "noise-probe": normalizations.noise_probe,
-    "less-noise-claims": normalizations.less_noise_claims,
+    "noise-accuracies": noise.accuracies,
+    "noise-claims": noise.claims,
+    "npn-recipes": noise.recipes,
+    "npn-elsewhere": noise.recipe_elsewhere,
     "every-model": short_studies.every_model,
     "niid-bench": short_studies.niid_bench,
     "vgg-accuracies": short_studies.vgg_accuracies,

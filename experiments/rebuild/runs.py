@@ -41,14 +41,17 @@ class Results:
         if damaged:
             raise InputError(damaged[0])
 
+    def started(self, study: str) -> list[Record]:
+        """Finished or not."""
+        return [run for run in self._records if run.folder.parent == self._root / study]
+
     def runs(self, study: str, **options: Any) -> list[Record]:
         """One for each seed. No run that matches is left out in silence."""
         folder = self._root / study
         runs = [
             run
-            for run in self._records
-            if run.folder.parent == folder
-            and all(getattr(run.config, name) == value for name, value in options.items())
+            for run in self.started(study)
+            if all(getattr(run.config, name) == value for name, value in options.items())
         ]
         if not runs or len({run.config.seed for run in runs}) < len(runs):
             raise InputError(f"{folder} has {len(runs)} runs with {options}, not one a seed.")

@@ -47,11 +47,11 @@ def test_a_studys_runs_are_those_of_its_sweep_file(folder):
     planned = read_sweep(EXPERIMENTS / "claims" / f"{folder.name}.toml", {})
     runs = [identity(run.config) for run in read_records([folder])[0]]
     assert len(runs) == len(set(runs)) > 0
-    unrun = {identity(point.config) for point in planned} ^ set(runs)
+    expected = {identity(point.config) for point in planned}
     if folder.name in full_size.STUDIES:  # Their table has a row for each run that is missing.
-        assert not unrun & set(runs)
+        assert set(runs) <= expected
     else:
-        assert not unrun
+        assert set(runs) == expected
 
 
 def test_the_full_size_table_says_how_far_each_run_got(tmp_path):

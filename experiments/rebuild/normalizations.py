@@ -8,15 +8,15 @@ _SMALL = "claims/small-batch"
 
 
 def accuracies(results: Results) -> Rows:
-    def row(words: str, study: str, **options: str) -> list[str]:
-        percents = [results.scores(measure, study, **options) for measure in (final, best)]
-        losses = [results.scores(last(f"{m}_loss"), study, **options) for m in ("train", "test")]
+    def row(words: str, norm: str) -> list[str]:
+        percents = [results.scores(measure, _SMALL, norm=norm) for measure in (final, best)]
+        losses = [results.scores(last(f"{m}_loss"), _SMALL, norm=norm) for m in ("train", "test")]
         seeds = str(percents[0].interval.seeds)
         return [words, *(each.text() for each in percents), *(x.text(2) for x in losses), seeds]
 
     return [
         ["", "Final accuracy", "Best accuracy", "Training loss", "Test loss", "Seeds"],
-        *(row(f"Batch 8, {name}", _SMALL, norm=norm) for norm, name in NAMES.items()),
+        *(row(f"Batch 8, {name}", norm) for norm, name in NAMES.items()),
     ]
 
 

@@ -3,6 +3,8 @@
 import json
 import math
 import shutil
+from itertools import product
+from operator import itemgetter
 from pathlib import Path
 
 import hypothesis
@@ -13,7 +15,7 @@ from scipy import stats
 
 import fedjax_act as fa
 from experiments.keep import keep
-from experiments.rebuild import full_size
+from experiments.rebuild import full_size, normalizations
 from experiments.rebuild.docs import rebuilt_files
 from experiments.rebuild.runs import Results, Scores
 from experiments.rebuild.verdicts import verdict
@@ -52,6 +54,22 @@ def test_a_studys_runs_are_those_of_its_sweep_file(folder):
         assert set(runs) <= expected
     else:
         assert set(runs) == expected
+
+
+@pytest.mark.parametrize(
+    ("norm", "batch"), [*product(normalizations.NAMES, normalizations.BATCHES), ("pn", 1)]
+)
+def test_each_rival_runs_at_its_best_rate_on_held_out_images(norm, batch):
+    def runs(study):
+        kept = map(fa.load_run, (RESULTS / "claims" / study).iterdir())
+        return [r for r in kept if (r.config["norm"], r.config["batch_size"]) == (norm, batch)]
+
+    tried = runs("small-batch-rates")
+    assert {run.config["lr"] for run in tried} == set(normalizations.RATES)
+    assert {run.config["dataset"] for run in tried} == {"heldout.npz"}
+    winner = max(tried, key=lambda run: run.metrics[-1]["test_accuracy"])
+    choice = itemgetter("lr", "pn_form")
+    assert [choice(run.config) for run in runs("small-batch")] == [choice(winner.config)] * 3
 
 
 def test_the_full_size_table_says_how_far_each_run_got(tmp_path):

@@ -22,7 +22,6 @@ _TABLES = {
     "slow-training": activations.slow_training,
     "client-differences": activations.client_differences,
     "normalization-accuracies": normalizations.accuracies,
-    "normalization-claims": normalizations.claims,
     "small-batch-rates": normalizations.rates,
     "noise-accuracies": noise.accuracies,
     "noise-claims": noise.claims,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from experiments.rebuild.runs import Measure, Results, Rows, Scores, final, last
-from experiments.rebuild.verdicts import verdict
+from experiments.rebuild.verdicts import judged
 from fedjax_act.report.published import published_settings
 from fedjax_act.report.records import Record
 
@@ -18,6 +18,7 @@ _FULL, _LESS = 0.1, 0.025  # the noise's variances
 _COMPARABLE = 1.0  # points of accuracy
 _ABOVE, _BELOW = (0, math.inf), (-math.inf, 0)
 _TRAIN_LOSS, _TEST_LOSS = last("train_loss"), last("test_loss")
+_Baseline = Callable[[str, Measure], Scores]  # what NPN with a given draw is compared with
 
 
 def accuracies(results: Results) -> Rows:
@@ -44,39 +45,36 @@ def accuracies(results: Results) -> Rows:
 
 def claims(results: Results) -> Rows:
     def row(
-        words: str, source: str, measure: Measure, bounds: tuple[float, float], **other: Any
+        words: str, source: str, measure: Measure, bounds: tuple[float, float], baseline: _Baseline
     ) -> list[str]:
-        """Compares the supplement's NPN with a run that differs from it by `other`."""
-
         def cell(draw: str) -> str:
-            if "norm" in other:
-                theirs = results.scores(measure, _STUDY, **other)
-            else:
-                theirs = _npn(results, draw, measure, **other)
-            change = _npn(results, draw, measure) - theirs
-            digits = 1 if measure is final else 2
-            return f"{change.text(digits, signed=True)}, **{verdict(change, *bounds)}**"
+            change = _npn(results, draw, measure) - baseline(draw, measure)
+            return judged(change, *bounds, digits=1 if measure is final else 2)
 
         return [words, source, *map(cell, _DRAWS)]
 
+    def noiseless(norm: str) -> _Baseline:
+        return lambda _, measure: results.scores(measure, _STUDY, norm=norm)
+
+    pn, bn = noiseless("pn"), noiseless("bn")
+    less = partial(_npn, results, noise_variance=_LESS)
     table = {p.config.noise: max(p.accuracies) for p in published_settings() if p.config.uses_pn}
-    less = {"noise_variance": _LESS}
     return [
         ["Claim", "Published", *_DRAWS.values()],
-        row("NPN's training loss is above PN's", "Figure 3a", _TRAIN_LOSS, _ABOVE, norm="pn"),
-        row("Its test loss is below PN's", "Figure 3a", _TEST_LOSS, _BELOW, norm="pn"),
-        row("Its test loss is below BatchNorm's", "Figure 3a", _TEST_LOSS, _BELOW, norm="bn"),
-        row("It gains on PN's in the second half", "Figure 3a", _late_change, _BELOW, norm="pn"),
-        row("More noise raises the training loss", "Figure 3b", _TRAIN_LOSS, _ABOVE, **less),
-        row("More noise lowers the test loss", "Figure 3b", _TEST_LOSS, _BELOW, **less),
+        row("NPN's training loss is above PN's", "Figure 3a", _TRAIN_LOSS, _ABOVE, pn),
+        row("Its test loss is below PN's", "Figure 3a", _TEST_LOSS, _BELOW, pn),
+        row("Its test loss is below BatchNorm's", "Figure 3a", _TEST_LOSS, _BELOW, bn),
+        row("It gains on PN's in the second half", "Figure 3a", _late_change, _BELOW, pn),
+        row("More noise raises the training loss", "Figure 3b", _TRAIN_LOSS, _ABOVE, less),
+        row("More noise lowers the test loss", "Figure 3b", _TEST_LOSS, _BELOW, less),
         row(
             f"Gaussian noise is within {_COMPARABLE:g} point of uniform",
             f"Table 6: {table['gaussian'] - table['uniform']:+.2f}",
             final,
             (-_COMPARABLE, _COMPARABLE),
-            noise="uniform",
+            partial(_npn, results, noise="uniform"),
         ),
-        row("NPN is more accurate than PN", "No figure", final, _ABOVE, norm="pn"),
+        row("NPN is more accurate than PN", "No figure", final, _ABOVE, pn),
     ]
 
 

@@ -1,40 +1,51 @@
-"""The tables on Population Normalization at a small batch."""
+"""The tables on Population Normalization and its rivals at small batches."""
 
-from experiments.rebuild.runs import Results, Rows, best, final, last
-from experiments.rebuild.verdicts import CLAIM_HEADER, claim
+from functools import partial
 
-NAMES = {"pn": "PN", "bn": "BatchNorm", "gn": "GroupNorm"}
-_SMALL = "claims/small-batch"
+from experiments.rebuild.runs import Results, Rows, best, final
+from experiments.rebuild.verdicts import judged
+
+NAMES = {
+    "pn": "PN",
+    "bn": "BatchNorm",
+    "fixbn": "FixBN",
+    "gn": "GroupNorm",
+    "ws": "Weight standardisation",
+}
+BATCHES = (8, 2)
+RATES = (0.0016, 0.004, 0.01, 0.025)
 
 
 def accuracies(results: Results) -> Rows:
-    def row(words: str, norm: str) -> list[str]:
-        percents = [results.scores(measure, _SMALL, norm=norm) for measure in (final, best)]
-        losses = [results.scores(last(f"{m}_loss"), _SMALL, norm=norm) for m in ("train", "test")]
-        seeds = str(percents[0].interval.seeds)
-        return [words, *(each.text() for each in percents), *(x.text(2) for x in losses), seeds]
+    scores = partial(results.scores, study="claims/small-batch")
 
-    return [
-        ["", "Final accuracy", "Best accuracy", "Training loss", "Test loss", "Seeds"],
-        *(row(f"Batch 8, {name}", norm) for norm, name in NAMES.items()),
-    ]
+    def accuracy(norm: str, batch: int) -> str:
+        last, highest = (scores(each, norm=norm, batch_size=batch) for each in (final, best))
+        return f"{last.text()} ({highest.interval.mean:.1f})"
 
+    def lead(norm: str, batch: int) -> str:
+        pn, rival = (scores(final, norm=each, batch_size=batch) for each in ("pn", norm))
+        return "" if norm == "pn" else judged(pn - rival)
 
-def claims(results: Results) -> Rows:
-    rows = [CLAIM_HEADER]
-    for norm in ("bn", "gn"):
-        pn, other = (results.scores(final, _SMALL, norm=each) for each in ("pn", norm))
-        rows.append(claim(f"At batch 8, PN beats {NAMES[norm]}", "No figure", pn - other))
-    return rows
+    def row(norm: str) -> list[str]:
+        cells = [cell(norm, batch) for batch in BATCHES for cell in (accuracy, lead)]
+        return [NAMES[norm], *cells, accuracy(norm, 1) if norm == "pn" else ""]
+
+    header = [words for batch in BATCHES for words in (f"Batch {batch}", "PN is ahead")]
+    return [["", *header, "Batch 1"], *map(row, NAMES)]
 
 
 def rates(results: Results) -> Rows:
-    tried = (0.004, 0.01, 0.025)
-    tuning = [tuned(results, "claims/small-batch-rates", tried, norm=norm) for norm in NAMES]
-    return [["Rates", *NAMES.values()], [", ".join(map(str, tried)), *tuning]]
+    cell = partial(tuned, results, "claims/small-batch-rates", RATES)
+    forms = [f"`{form}`: {cell(batch_size=1, pn_form=form)}" for form in ("projected", "scaled")]
+    return [
+        [f"At rates {', '.join(map(str, RATES))}", *NAMES.values()],
+        *([f"Batch {b}", *(cell(norm=norm, batch_size=b) for norm in NAMES)] for b in BATCHES),
+        ["Batch 1", "; ".join(forms), *[""] * (len(NAMES) - 1)],
+    ]
 
 
-def tuned(results: Results, study: str, rates: tuple[float, ...], **options: str) -> str:
+def tuned(results: Results, study: str, rates: tuple[float, ...], **options: str | int) -> str:
     """Each rate's accuracy, with the best in bold."""
     scores = [final(*results.runs(study, lr=rate, **options)) for rate in rates]
     return ", ".join(f"**{each:.1f}**" if each == max(scores) else f"{each:.1f}" for each in scores)

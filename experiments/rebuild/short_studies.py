@@ -5,6 +5,8 @@ from functools import partial
 from experiments.rebuild.normalizations import NAMES, tuned
 from experiments.rebuild.runs import Results, Rows, best, final, last
 
+_ON_VGG = {norm: NAMES[norm] for norm in ("pn", "bn", "gn")}
+
 
 def every_model(results: Results) -> Rows:
     norms = ("none", "bn", "gn", "ln", "pn", "npn")
@@ -50,7 +52,7 @@ def vgg_accuracies(results: Results) -> Rows:
         [pn] = results.runs(study, norm="pn")
         return [
             words,
-            *(results.scores(final, study, norm=n).text() if n in norms else "" for n in NAMES),
+            *(results.scores(final, study, norm=n).text() if n in norms else "" for n in _ON_VGG),
             *(
                 ", ".join(f"{last(f'residual_{h}_{which}')(pn):.2f}" for which in ("median", "max"))
                 for h in ("h1", "h2")
@@ -59,9 +61,9 @@ def vgg_accuracies(results: Results) -> Rows:
 
     federated = "Federated: alpha 0.1, batch 8, 5 of 200 clients for 600 rounds"
     return [
-        ["", *NAMES.values(), r"PN's \|h1\|: median, largest", r"PN's \|h2\|"],
+        ["", *_ON_VGG.values(), r"PN's \|h1\|: median, largest", r"PN's \|h2\|"],
         row("Centralized: 5 epochs at batch 32", "pn-study/centralized", ("pn", "bn")),
-        row(federated, "pn-study/federated", tuple(NAMES)),
+        row(federated, "pn-study/federated", tuple(_ON_VGG)),
     ]
 
 
@@ -71,9 +73,9 @@ def vgg_rates(results: Results) -> Rows:
         cells = [tuned(results, study, rates, norm=norm, pn_form=form) for norm, form in arms]
         return [training, ", ".join(map(str, rates)), *cells, *[""] * (4 - len(cells))]
 
-    arms = [*((norm, "projected") for norm in NAMES), ("pn", "scaled")]
+    arms = [*((norm, "projected") for norm in _ON_VGG), ("pn", "scaled")]
     return [
-        ["", "Rates", *NAMES.values(), "PN, `scaled`"],
+        ["", "Rates", *_ON_VGG.values(), "PN, `scaled`"],
         row("Centralized", (0.01, 0.02, 0.05), *arms[:2]),
         row("Federated", (0.004, 0.01, 0.025), *arms),
     ]

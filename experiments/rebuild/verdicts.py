@@ -17,6 +17,11 @@ def verdict(difference: Scores, low: float = 0, high: float = math.inf) -> str:
     return "cannot tell"
 
 
+def judged(difference: Scores, low: float = 0, high: float = math.inf, digits: int = 1) -> str:
+    """The difference and its verdict, for one cell."""
+    return f"{difference.text(digits, signed=True)}, **{verdict(difference, low, high)}**"
+
+
 def claim(
     words: str,
     published: str,

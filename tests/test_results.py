@@ -50,7 +50,7 @@ def test_a_studys_runs_are_those_of_its_sweep_file(folder):
     runs = [identity(run.config) for run in read_records([folder])[0]]
     assert len(runs) == len(set(runs)) > 0
     expected = {identity(point.config) for point in planned}
-    if folder.name in full_size.STUDIES:  # Their table has a row for each run that is missing.
+    if folder.name in full_size.STUDIES | full_size.STARTS:  # Their tables show a missing run.
         assert set(runs) <= expected
     else:
         assert set(runs) == expected
@@ -84,6 +84,18 @@ def test_the_full_size_table_says_how_far_each_run_got(tmp_path):
     assert [row[2:4] for row in others] == [
         [published, "Not run"] for published in ("48.37", "52.58", "51.23", "48.81")
     ]
+
+
+def test_the_table_of_starts_shows_a_blow_up_that_has_passed(tmp_path):
+    run = shutil.copytree(RESULTS / "claims/full-step/act=tanh", tmp_path / "claims/full-step/a")
+    first = json.loads((run / "metrics.jsonl").read_text().splitlines()[0])
+    rounds = [(1, 0.9, 0.2), (2, 31.0, 0.4), (3, 1.5, 0.3)]
+    records = [first | {"round": n, "train_loss": x, "test_accuracy": a} for n, x, a in rounds]
+    (run / "metrics.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records))
+    (run / "summary.json").unlink(missing_ok=True)
+    _, tanh, *others = full_size.starts(Results(tmp_path))
+    assert tanh == ["`paper`", "Tanh", "31.0", "1.5", "40.0", "30.0", "3"]
+    assert [row[2] for row in others] == ["Not run"] * 3
 
 
 def test_the_results_hold_no_weights_and_no_machines_path():

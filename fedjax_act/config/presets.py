@@ -23,6 +23,7 @@ _KIND_OF_NOISE = ("norm", "pn_form", "noise_mode", "noise_draw")
 
 PRESETS = {
     "paper": Config(),
+    "clipped": Config(clip_norm=2.0),
     "released-code": Config(
         aggregation="population",
         keep_momentum=True,

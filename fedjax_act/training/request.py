@@ -140,7 +140,8 @@ def _preset_for_hardware() -> tuple[str, str]:
             "Preset quick, because this is a CPU. "
             "--preset=paper runs the paper's protocol, which takes most of a day here."
         )
-    return "paper", (
-        f"Preset paper, because this is a {jax.default_backend().upper()}. "
+    return "clipped", (
+        f"Preset clipped, because this is a {jax.default_backend().upper()}. "
+        "It is --preset=paper with --clip-norm=2, without which Tanh and HardTanh blow up. "
         "--preset=quick is a short run that needs no download."
     )

@@ -133,9 +133,11 @@ def kernel_gradients(calls):
     return {size: count for (kind, size), count in calls.items() if kind == "BackwardFilter"}
 
 
-@pytest.mark.parametrize(("runs", "devices"), [(1, 1), (2, 1), (2, 4)])
-def test_the_papers_round(runs, devices):
-    experiment = cifar_run(devices, act="tanh", precision="bfloat16")
+@pytest.mark.parametrize(
+    ("runs", "devices", "clip_norm"), [(1, 1, 0), (1, 1, 2), (2, 1, 0), (2, 4, 0)]
+)
+def test_the_papers_round(runs, devices, clip_norm):
+    experiment = cifar_run(devices, act="tanh", precision="bfloat16", clip_norm=clip_norm)
     assert experiment.tuning.client_chunk == 20 // devices
     compiled = compiled_round(experiment, runs, whole=True)
     # XLA runs a grouped convolution's input gradient as a forward call, with the kernel reversed.

@@ -10,14 +10,13 @@ from fedjax_act.config.options import Config
 from fedjax_act.config.presets import PRESETS
 from fedjax_act.config.settle import resolve
 from fedjax_act.report.records import Record
-from fedjax_act.storage.run_folder import read_metrics
 from fedjax_act.sweep.grid import read_sweep
 
 STUDIES = {
     "table-1": "Table 1: ConvNet4, participation 0.2, alpha 0.1",
     "table-14": "Table 14: ResNet20, participation 0.1, alpha 10",
 }
-STARTS = {"full-step": "`paper`", "clipped": "`clipped`"}
+_STARTS = {"full-step": "`paper`", "clipped": "`clipped`"}
 _SWEEPS = Path(__file__).parents[1] / "claims"
 _ROUNDS = PRESETS["released-code"].rounds
 
@@ -37,11 +36,11 @@ def accuracies(results: Results) -> Rows:
 
 def starts(results: Results) -> Rows:
     rows = [["Preset", "Activation", "Highest loss", "Last loss", "Best", "Last", "Rounds"]]
-    for study, words in STARTS.items():
+    for study, words in _STARTS.items():
         for number, (config, run) in enumerate(_planned(results, study)):
             ours = ["Not run", "", "", "", ""]
             if run:
-                losses = [metrics["train_loss"] for metrics in read_metrics(run.folder)]
+                losses = run.curves["train_loss"]
                 ours = [f"{x:.1f}" for x in (max(losses), losses[-1], best(run), final(run))]
                 ours.append(str(run.rounds))
             rows.append(["" if number else words, NAMES[config.act], *ours])

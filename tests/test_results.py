@@ -50,7 +50,7 @@ def test_a_studys_runs_are_those_of_its_sweep_file(folder):
     runs = [identity(run.config) for run in read_records([folder])[0]]
     assert len(runs) == len(set(runs)) > 0
     expected = {identity(point.config) for point in planned}
-    if folder.name in full_size.STUDIES:  # Their table has a row for each run that is missing.
+    if folder.name == "table-1":  # Its table has a row for each run that is missing.
         assert set(runs) <= expected
     else:
         assert set(runs) == expected

@@ -194,7 +194,7 @@ def test_a_round_is_a_numpy_loop_of_attack_compression_clip_and_rule(attack, rul
             centre = clipped_around(kept, centre, 0.7)
         else:
             centre = RULES[rule][1](kept) if rule else kept.mean(0)
-        weights = weights + centre * min(1, 0.5 / np.linalg.norm(centre))
+        weights = weights + centre * 0.5 / max(0.5, np.linalg.norm(centre))
     state, info = rounds(
         attack=ATTACKS[attack][0],
         attackers=ATTACKERS,

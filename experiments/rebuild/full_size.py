@@ -12,7 +12,7 @@ from fedjax_act.config.settle import resolve
 from fedjax_act.report.records import Record
 from fedjax_act.sweep.grid import read_sweep
 
-STUDIES = {
+_STUDIES = {
     "table-1": "Table 1: ConvNet4, participation 0.2, alpha 0.1",
     "table-14": "Table 14: ResNet20, participation 0.1, alpha 10",
 }
@@ -23,7 +23,7 @@ _ROUNDS = PRESETS["released-code"].rounds
 
 def accuracies(results: Results) -> Rows:
     rows = [["Setting", "Activation", "Published", "Ours, best", "Gap", "Ours, last", "Rounds"]]
-    for study, words in STUDIES.items():
+    for study, words in _STUDIES.items():
         for number, (config, run) in enumerate(_planned(results, study)):
             published = published_accuracy(resolve(replace(config, rounds=_ROUNDS)))
             ours = ["Not run", "", "", ""]

@@ -49,11 +49,7 @@ def test_a_studys_runs_are_those_of_its_sweep_file(folder):
     planned = read_sweep(EXPERIMENTS / "claims" / f"{folder.name}.toml", {})
     runs = [identity(run.config) for run in read_records([folder])[0]]
     assert len(runs) == len(set(runs)) > 0
-    expected = {identity(point.config) for point in planned}
-    if folder.name == "table-1":  # Its table has a row for each run that is missing.
-        assert set(runs) <= expected
-    else:
-        assert set(runs) == expected
+    assert set(runs) == {identity(point.config) for point in planned}
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,10 @@
 import jax
 import numpy as np
+import pytest
+
+needs_kernels = pytest.mark.skipif(
+    jax.default_backend() != "cpu", reason="the compiled kernels need JAX_PLATFORMS=cpu"
+)
 
 
 def normal(seed, *shape):

@@ -15,6 +15,7 @@ from fedjax_act.nn.conv.native import build
 # Most of the tests' time is compilation, and XLA's older loop emitters take a third as long.
 if jax.__version_info__ < (0, 11) and "XLA_FLAGS" not in os.environ:
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers share a GPU.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25
@@ -63,6 +64,8 @@ def no_real_download(monkeypatch, tmp_path):
 
 @pytest.fixture(scope="module", params=["compiled", "jax"])
 def either_path(request):
+    if request.param == "compiled" and jax.default_backend() != "cpu":
+        pytest.skip("an accelerator has only the one path")
     with build.kernel_choice(request.param):
         yield request.param
 

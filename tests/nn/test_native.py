@@ -18,9 +18,9 @@ from fedjax_act.nn.conv.dispatch import tuned_dense
 from fedjax_act.nn.conv.native import fusion
 from fedjax_act.nn.conv.native.build import kernel_choice
 from fedjax_act.nn.moments import channel_moments, rescale
-from tests.arrays import assert_close, calls_kernels, normal
+from tests.arrays import assert_close, calls_kernels, needs_kernels, normal
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, needs_kernels]
 SHAPES = int(os.environ.get("FEDJAX_ACT_TEST_SHAPES", "24"))
 
 

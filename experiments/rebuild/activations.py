@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from experiments.rebuild.runs import Measure, Results, Rows, Scores, analysis, best, final
+from experiments.rebuild.runs import Measure, Results, Rows, Scores, analysis, best
 from experiments.rebuild.verdicts import CLAIM_HEADER, claim, verdict
 from fedjax_act.config.options import Config
 from fedjax_act.config.presets import preset_config
@@ -21,27 +21,6 @@ POPULATION: Training = {"study": "claims/federated", "aggregation": "population"
 UNIFORM: Training = {"study": "claims/federated", "aggregation": "uniform"}
 _LIKE_POPULATION: Training = {"study": "claims/brief-centralized", "lr": 0.0025}
 _LIKE_UNIFORM: Training = {"study": "claims/brief-centralized", "lr": 0.0125}
-
-
-def accuracies(results: Results) -> Rows:
-    def ours(training: Training, measure: Measure) -> list[str]:
-        scores = [results.scores(measure, **training, act=act) for act in NAMES]
-        return [*(each.text() for each in scores), str(min(s.interval.seeds for s in scores))]
-
-    def published(algorithm: str) -> list[str]:
-        return ["Published", *(f"{_published(algorithm, act):.1f}" for act in NAMES), ""]
-
-    return [
-        ["Training", "Accuracy", *NAMES.values(), "Seeds"],
-        ["Centralized", *published("centralized")],
-        ["", "Best", *ours(CENTRALIZED, best)],
-        ["", "Final", *ours(CENTRALIZED, final)],
-        ["Federated, `population`", *published("fedavg")],
-        ["", "Best", *ours(POPULATION, best)],
-        ["", "Final", *ours(POPULATION, final)],
-        ["Federated, `uniform`", "Best", *ours(UNIFORM, best)],
-        ["", "Final", *ours(UNIFORM, final)],
-    ]
 
 
 def claims(results: Results) -> Rows:

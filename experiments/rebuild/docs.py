@@ -18,7 +18,6 @@ from fedjax_act.errors import InputError
 _TABLES = {
     "full-size": full_size.accuracies,
     "full-size-starts": full_size.starts,
-    "activation-accuracies": activations.accuracies,
     "activation-claims": activations.claims,
     "slow-training": activations.slow_training,
     "client-differences": activations.client_differences,

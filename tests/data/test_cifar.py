@@ -113,7 +113,7 @@ def test_the_archive_in_the_data_folder(tmp_path):
     assert_is_the_data(fa.load_dataset("cifar10", data_dir=tmp_path))
 
 
-@pytest.mark.parametrize("content", [b"<html>", ARCHIVE[:30_000]])
+@pytest.mark.parametrize("content", [b"<html>", ARCHIVE[:30_000]], ids=["a page", "cut short"])
 def test_a_damaged_archive(tmp_path, content):
     (tmp_path / NAME).write_bytes(content)
     with pytest.raises(fa.InputError, match=f"Cannot read .*{NAME}"):

@@ -23,8 +23,8 @@ from fedjax_act.training.measured import COMMAND_BUFFERS, measured_path, read_me
 # Layer outputs in a piece of a batch that stays in a CPU's cache: 16 CIFAR images in ConvNet4.
 _CPU_PIECE_FEATURES = 6_400_000
 _LARGEST_PIECE = 512  # Bounds the memory of a large batch on any device.
-# Layer outputs in training at one time, beyond which an accelerator is taken to be busy.
-_ACCELERATOR_LOAD = 2**30
+# Layer outputs in training at one time that keep an H100 busy: twice as many are no faster.
+_ACCELERATOR_LOAD = 2**29
 _MOST_ON_A_CPU = 8  # side by side, however small the model
 _DATA_SHARE = 0.5  # of a device's memory, for all samples and clients' state
 _LARGE_TABLES = 2**28  # bytes

@@ -26,10 +26,10 @@ CONVNET4 = Cost(parameters=587_850, features=393_226, operations=0)
 @pytest.mark.parametrize(
     ("backend", "devices", "options", "chunk", "runs"),
     [
-        ("gpu", 1, {}, 20, 2),  # 42 clients keep it busy.
-        ("gpu", 4, {}, 5, 8),
-        ("gpu", 1, {"participation": 1}, 34, 1),
-        ("gpu", 1, {"client_chunk": 7}, 7, 6),
+        ("gpu", 1, {}, 20, 1),  # 21 clients keep it busy.
+        ("gpu", 4, {}, 5, 4),
+        ("gpu", 1, {"participation": 1}, 20, 1),
+        ("gpu", 1, {"client_chunk": 7}, 7, 3),
         ("cpu", 1, {}, 1, 1),
     ],
 )

@@ -21,6 +21,7 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25
 )
 hypothesis.settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.runs")
 
 
 @pytest.fixture(scope="session", autouse=True)

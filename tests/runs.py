@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import chex
+import jax
 import psutil
 import pytest
 
@@ -35,12 +36,15 @@ def contents(folder):
 
 def assert_same_run(folder, reference, tolerance=0):
     """Identical, or with a tolerance, equal but for rounding."""
+    if jax.default_backend() != "cpu":  # Its sums vary in order, and `started` takes the CPU.
+        tolerance = max(tolerance, 1e-4)
     ours, theirs = fa.load_run(folder), fa.load_run(reference)
     assert (ours.round, ours.summary["status"]) == (theirs.round, theirs.summary["status"])
     for line, expected in zip(without_times(folder), without_times(reference), strict=True):
         for name in [name for name, value in expected.items() if not isinstance(value, float)]:
             assert line.pop(name) == expected.pop(name)
-        assert line == pytest.approx(expected, rel=tolerance, abs=0)
+        # The deviation of equal accuracies is 0, or only rounding.
+        assert line == pytest.approx(expected, rel=tolerance, abs=min(tolerance, 1e-6))
     chex.assert_trees_all_close(ours.variables, theirs.variables, rtol=0, atol=tolerance)
 
 

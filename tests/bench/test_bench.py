@@ -2,6 +2,7 @@ import json
 import os
 import time
 
+import jax
 import numpy as np
 import pytest
 
@@ -29,10 +30,11 @@ def test_the_command_checks_times_and_saves(in_this_process, monkeypatch, tmp_pa
     assert results == json.loads(measured_path().read_text())
     distances = {name: check["distance"] for name, check in results["checks"].items()}
     assert 0 < distances["float32"] < 1e-4 < distances["bfloat16"] < 0.1
+    cpu = jax.default_backend() == "cpu"
     for name, values in {
         "precision": {"bfloat16", "float32"},
         "client_chunk": {1, 2},
-        "convolution": {None, "grouped", "products"},
+        "convolution": {None, "grouped" if cpu else "separate", "products"},
         "runs_at_once": {1, 2},
     }.items():
         assert {trial[name] for trial in results["trials"]} >= values
@@ -41,7 +43,9 @@ def test_the_command_checks_times_and_saves(in_this_process, monkeypatch, tmp_pa
         assert trial["passed_over"] is None
         assert trial["teraflops"] == pytest.approx(3 * forward * trial["images_per_second"] / 1e12)
         assert trial["paper_seconds"] > 10_000_000 / trial["images_per_second"]
-    assert {Measured(**best).command_buffers for best in results["best"].values()} == {None}
+    tried = {trial["command_buffers"] for trial in results["trials"]}
+    assert tried == ({None, "off", "all"} if jax.default_backend() == "gpu" else {None})
+    assert {Measured(**best).command_buffers for best in results["best"].values()} <= tried
     assert "TFLOP/s" in capsys.readouterr().out
 
 

@@ -50,7 +50,9 @@ def record_batches(data, clients, cohorts, augment=lambda key, batch: batch):
         io_callback(lambda b: batches.append(jax.tree.map(np.array, b)), None, batch, ordered=True)
         return batch
 
-    run(lambda *_: jnp.zeros(()), 0.0, data, clients, cohorts, augment=recording, client_chunk=1)
+    options = {"augment": recording, "client_chunk": 1}
+    with jax.default_device("cpu"):  # An accelerator also draws batches that it then discards.
+        run(lambda *_: jnp.zeros(()), 0.0, data, clients, cohorts, **options)
     jax.effects_barrier()
     return batches
 

@@ -9,6 +9,7 @@ import pytest
 
 from fedjax_act.cli.main import execute
 from fedjax_act.nn.conv.native import build
+from tests.arrays import needs_kernels
 from tests.runs import assert_same_run, finish, read, started
 
 
@@ -100,7 +101,7 @@ def test_a_sweep_without_kernels_says_why_once(small, tmp_path):
         assert finish(process).count("no-such-compiler") == 1
 
 
-@pytest.mark.parametrize("choice", ["compiled", "jax"])
+@pytest.mark.parametrize("choice", [pytest.param("compiled", marks=needs_kernels), "jax"])
 def test_the_variable_forces_a_path_and_the_folder_records_it(small, tmp_path, monkeypatch, choice):
     monkeypatch.setenv(build.CHOICE_VARIABLE, f" {choice.upper()}")
     assert execute(["run", *small, "--rounds=1", f"--out={tmp_path / 'run'}"]) == 0

@@ -49,7 +49,7 @@ def sweep(file, out, *flags):
 @pytest.fixture(scope="module")
 def swept(small, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweep")
-    assert sweep(sweep_file(folder, GRIDS), folder / "out", *small) == 3
+    assert sweep(sweep_file(folder, GRIDS), folder / "out", *small, "--runs-at-once=1") == 3
     return folder / "out"
 
 

@@ -3,6 +3,8 @@
 import errno
 import fcntl
 import os
+from functools import partial
+from importlib import metadata
 from types import SimpleNamespace
 
 import jax
@@ -52,7 +54,8 @@ def test_a_plugin_that_did_not_start_is_reported(
 ):
     (tmp_path / f"{plugin}-1.0.dist-info").mkdir()
     (tmp_path / f"{plugin}-1.0.dist-info/METADATA").write_text(f"Name: {plugin}\nVersion: 1.0\n")
-    monkeypatch.syspath_prepend(tmp_path)
+    installed = partial(metadata.distributions, path=[str(tmp_path)])  # and no real plugin
+    monkeypatch.setattr(metadata, "distributions", installed)
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     assert device.unused_accelerator("cpu") is None  # The user has asked for it.

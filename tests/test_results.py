@@ -77,9 +77,28 @@ def test_the_full_size_table_says_how_far_each_run_got(tmp_path):
     _, hardtanh, *others = full_size.accuracies(Results(tmp_path))
     ours = [f"{max(scores):.2f}", f"{max(scores) - 54.43:+.1f}", f"{scores[-1]:.2f}", "20 of 200"]
     assert hardtanh[1:] == ["HardTanh", "54.43", *ours]
-    assert [row[2:4] for row in others] == [
-        [published, "Not run"] for published in ("48.37", "52.58", "51.23", "48.81")
-    ]
+    published = ("48.37", "52.58", "48.34", "50.02", "47.46", "10.00", "51.23", "48.81")
+    assert [row[2:4] for row in others] == [[figure, "Not run"] for figure in published]
+
+
+def test_the_full_size_table_gives_a_diverged_run_no_accuracy(tmp_path):
+    shutil.copytree(RESULTS / "claims/table-1/act=linear", tmp_path / "claims/table-1/a")
+    [linear] = [row for row in full_size.accuracies(Results(tmp_path)) if row[1] == "Linear"]
+    assert linear[2:] == ["10.00", "Diverged", "", "", "1 of 200"]
+
+
+def test_devices_are_compared_over_the_rounds_that_both_have(tmp_path):
+    def keep_with(study, accuracies):
+        run = shutil.copytree(RESULTS / f"claims/{study}/act=relu", tmp_path / f"claims/{study}/a")
+        lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+        records = [line | {"test_accuracy": a} for a, line in zip(accuracies, lines, strict=False)]
+        (run / "metrics.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records))
+        (run / "summary.json").unlink()
+
+    keep_with("table-1-cpu", [0.2, 0.3])
+    keep_with("table-1", [0.25, 0.1, 0.9])
+    _, *rows = full_size.devices(Results(tmp_path))
+    assert rows == [["`released-code`", "ReLU", "2", "30.0", "25.0", "20.0"]]
 
 
 def test_the_table_of_starts_shows_a_blow_up_that_has_passed(tmp_path):
@@ -90,8 +109,8 @@ def test_the_table_of_starts_shows_a_blow_up_that_has_passed(tmp_path):
     (run / "metrics.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records))
     (run / "summary.json").unlink(missing_ok=True)
     _, tanh, *others = full_size.starts(Results(tmp_path))
-    assert tanh == ["`paper`", "Tanh", "31.0", "1.5", "40.0", "30.0", "3"]
-    assert [row[2] for row in others] == ["Not run"] * 3
+    assert tanh == ["CPU", "`paper`", "Tanh", "31.0", "1.5", "40.0", "30.0", "3"]
+    assert [row[3] for row in others] == ["Not run"] * 5
 
 
 def test_the_results_hold_no_weights_and_no_machines_path():

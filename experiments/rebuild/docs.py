@@ -5,6 +5,7 @@ from pathlib import Path
 
 from experiments.rebuild import (
     activations,
+    bench,
     figure,
     full_size,
     noise,
@@ -18,6 +19,8 @@ from fedjax_act.errors import InputError
 _TABLES = {
     "full-size": full_size.accuracies,
     "full-size-starts": full_size.starts,
+    "full-size-devices": full_size.devices,
+    "bench-h100": bench.speeds,
     "activation-claims": activations.claims,
     "slow-training": activations.slow_training,
     "client-differences": activations.client_differences,

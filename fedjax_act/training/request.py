@@ -142,6 +142,6 @@ def _preset_for_hardware() -> tuple[str, str]:
         )
     return "clipped", (
         f"Preset clipped, because this is a {jax.default_backend().upper()}. "
-        "It is --preset=paper with --clip-norm=2, without which Tanh and HardTanh blow up. "
+        "It is --preset=paper with --clip-norm=2, without which Tanh and HardTanh can blow up. "
         "--preset=quick is a short run that needs no download."
     )

@@ -77,7 +77,7 @@ def test_the_full_size_table_says_how_far_each_run_got(tmp_path):
     _, hardtanh, *others = full_size.accuracies(Results(tmp_path))
     ours = [f"{max(scores):.2f}", f"{max(scores) - 54.43:+.1f}", f"{scores[-1]:.2f}", "20 of 200"]
     assert hardtanh[1:] == ["HardTanh", "54.43", *ours]
-    published = ("48.37", "52.58", "48.34", "50.02", "47.46", "10.00", "51.23", "48.81")
+    published = ("48.37", "52.58", "48.34", "50.02", "47.46", "10.00", "52.58", "51.23", "48.81")
     assert [row[2:4] for row in others] == [[figure, "Not run"] for figure in published]
 
 

@@ -17,6 +17,7 @@ from fedjax_act.sweep.grid import read_sweep
 
 _STUDIES = {
     "table-1": "Table 1: ConvNet4, participation 0.2, alpha 0.1",
+    "table-1-seed-1": "The same with seed 1, on a CPU",
     "table-14": "Table 14: ResNet20, participation 0.1, alpha 10",
 }
 _STARTS = {"full-step": "CPU", "clipped": "CPU", "full-step-h100": "H100"}

@@ -36,15 +36,16 @@ def contents(folder):
 
 def assert_same_run(folder, reference, tolerance=0):
     """Identical, or with a tolerance, equal but for rounding."""
+    near_zero = 0
     if jax.default_backend() != "cpu":  # Its sums vary in order, and `started` takes the CPU.
         tolerance = max(tolerance, 1e-4)
+        near_zero = 1e-6  # The deviation of equal accuracies is 0, or only rounding.
     ours, theirs = fa.load_run(folder), fa.load_run(reference)
     assert (ours.round, ours.summary["status"]) == (theirs.round, theirs.summary["status"])
     for line, expected in zip(without_times(folder), without_times(reference), strict=True):
         for name in [name for name, value in expected.items() if not isinstance(value, float)]:
             assert line.pop(name) == expected.pop(name)
-        # The deviation of equal accuracies is 0, or only rounding.
-        assert line == pytest.approx(expected, rel=tolerance, abs=min(tolerance, 1e-6))
+        assert line == pytest.approx(expected, rel=tolerance, abs=near_zero)
     chex.assert_trees_all_close(ours.variables, theirs.variables, rtol=0, atol=tolerance)
 
 

@@ -22,6 +22,7 @@ from experiments.rebuild.verdicts import verdict
 from fedjax_act.report.records import read_records
 from fedjax_act.storage.resume import fixed_options
 from fedjax_act.sweep.grid import read_sweep
+from tests.runs import read
 
 pytestmark = pytest.mark.quick
 
@@ -68,12 +69,19 @@ def test_each_rival_runs_at_its_best_rate_on_held_out_images(norm, batch):
     assert [choice(run.config) for run in runs("small-batch")] == [choice(winner.config)] * 3
 
 
-def test_the_full_size_table_says_how_far_each_run_got(tmp_path):
-    run = shutil.copytree(RESULTS / "claims/table-1/act=hardtanh", tmp_path / "claims/table-1/a")
-    lines = (run / "metrics.jsonl").read_text().splitlines(keepends=True)[:20]
-    (run / "metrics.jsonl").write_text("".join(lines))
+def unfinished_copy(root, study, act, changes):
+    """A kept run's first rounds, one for each of `changes` to its metrics. Gives those metrics."""
+    run = shutil.copytree(RESULTS / f"claims/{study}/act={act}", root / f"claims/{study}/a")
+    lines = read(run, "metrics.jsonl")[: len(changes)]
+    records = [line | change for line, change in zip(lines, changes, strict=True)]
+    (run / "metrics.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records))
     (run / "summary.json").unlink(missing_ok=True)
-    scores = [100 * json.loads(line)["test_accuracy"] for line in lines]
+    return records
+
+
+def test_the_full_size_table_says_how_far_each_run_got(tmp_path):
+    lines = unfinished_copy(tmp_path, "table-1", "hardtanh", [{}] * 20)
+    scores = [100 * line["test_accuracy"] for line in lines]
     _, hardtanh, *others = full_size.accuracies(Results(tmp_path))
     ours = [f"{max(scores):.2f}", f"{max(scores) - 54.43:+.1f}", f"{scores[-1]:.2f}", "20 of 200"]
     assert hardtanh[1:] == ["HardTanh", "54.43", *ours]
@@ -88,26 +96,16 @@ def test_the_full_size_table_gives_a_diverged_run_no_accuracy(tmp_path):
 
 
 def test_devices_are_compared_over_the_rounds_that_both_have(tmp_path):
-    def keep_with(study, accuracies):
-        run = shutil.copytree(RESULTS / f"claims/{study}/act=relu", tmp_path / f"claims/{study}/a")
-        lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-        records = [line | {"test_accuracy": a} for a, line in zip(accuracies, lines, strict=False)]
-        (run / "metrics.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records))
-        (run / "summary.json").unlink()
-
-    keep_with("table-1-cpu", [0.2, 0.3])
-    keep_with("table-1", [0.25, 0.1, 0.9])
+    for study, accuracies in {"table-1-cpu": [0.2, 0.3], "table-1": [0.25, 0.1, 0.9]}.items():
+        unfinished_copy(tmp_path, study, "relu", [{"test_accuracy": a} for a in accuracies])
     _, *rows = full_size.devices(Results(tmp_path))
     assert rows == [["`released-code`", "ReLU", "2", "30.0", "25.0", "20.0"]]
 
 
 def test_the_table_of_starts_shows_a_blow_up_that_has_passed(tmp_path):
-    run = shutil.copytree(RESULTS / "claims/full-step/act=tanh", tmp_path / "claims/full-step/a")
-    first = json.loads((run / "metrics.jsonl").read_text().splitlines()[0])
-    rounds = [(1, 0.9, 0.2), (2, 31.0, 0.4), (3, 1.5, 0.3)]
-    records = [first | {"round": n, "train_loss": x, "test_accuracy": a} for n, x, a in rounds]
-    (run / "metrics.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records))
-    (run / "summary.json").unlink(missing_ok=True)
+    rounds = [(0.9, 0.2), (31.0, 0.4), (1.5, 0.3)]
+    changes = [{"train_loss": loss, "test_accuracy": accuracy} for loss, accuracy in rounds]
+    unfinished_copy(tmp_path, "full-step", "tanh", changes)
     _, tanh, *others = full_size.starts(Results(tmp_path))
     assert tanh == ["CPU", "`paper`", "Tanh", "31.0", "1.5", "40.0", "30.0", "3"]
     assert [row[3] for row in others] == ["Not run"] * 5

@@ -20,7 +20,7 @@ _STUDIES = {
     "table-1-seed-1": "The same with seed 1, on a CPU",
     "table-14": "Table 14: ResNet20, participation 0.1, alpha 10",
 }
-_STARTS = {"full-step": "CPU", "clipped": "CPU", "full-step-h100": "H100"}
+_STARTS = ("full-step", "clipped", "full-step-h100")
 _ON_A_CPU, _ON_AN_H100 = ("table-1-cpu", "full-step", "clipped"), ("table-1", "full-step-h100")
 _NAMES = NAMES | {"leaky_relu": "Leaky ReLU", "mish": "Mish", "gelu": "GeLU", "linear": "Linear"}
 _SWEEPS = Path(__file__).parents[1] / "claims"
@@ -44,7 +44,8 @@ def accuracies(results: Results) -> Rows:
 def starts(results: Results) -> Rows:
     figures = ["Highest loss", "Last loss", "Best", "Last", "Rounds"]
     rows = [["Device", "Preset", "Activation", *figures]]
-    for study, device in _STARTS.items():
+    for study in _STARTS:
+        device = "H100" if study in _ON_AN_H100 else "CPU"
         for config, run in _planned(results, study):
             ours = ["Not run", "", "", "", ""]
             if run:

@@ -7,6 +7,7 @@ import numpy as np
 
 from fedjax_act.data.memory import ALIGNMENT, allocate
 
+OWN = "own"  # the origin of a data set whose form was read off a user's values
 _MOST_SHOWN = 100  # classes
 
 
@@ -28,6 +29,8 @@ class Dataset:
         validation: A split for choosing settings, in the same form, or None.
         in_train: For each row of the source's training split, whether it is in `train`. None if
             all are. A `--partition` file counts the source's rows.
+        origin: How `load_dataset` came by it: its checksum if it is a public set, and "own" if it
+            is your data. It is empty for one that you make yourself.
     """
 
     train: dict[str, np.ndarray]
@@ -37,6 +40,7 @@ class Dataset:
     held_out: bool = False
     validation: dict[str, np.ndarray] | None = None
     in_train: np.ndarray | None = None
+    origin: str = ""
 
     @property
     def splits(self) -> dict[str, dict[str, np.ndarray]]:

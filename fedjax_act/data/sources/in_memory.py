@@ -1,32 +1,89 @@
 """A data set that Python passes as arrays."""
 
+import hashlib
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from fedjax_act.data.dataset import Dataset
-from fedjax_act.data.sources.npz import from_arrays
+from fedjax_act.data.dataset import Dataset, checksum
+from fedjax_act.data.sources.npz import check_names, from_arrays
 from fedjax_act.data.sources.reading import Notify, Reading
 from fedjax_act.errors import InputError
 
 IN_MEMORY = "<in memory"
+PUBLIC_IN_MEMORY = f"{IN_MEMORY} public "
 _COLUMNS = {"x": "x", "y": "y", "client": "client_id"}
+
+
+@dataclass(frozen=True)
+class Held:
+    """Arrays by an `.npz`'s names, which wait until it is known how to read them."""
+
+    arrays: dict[str, np.ndarray]
 
 
 def memory_name(checksum: str) -> str:
     return f"{IN_MEMORY} {checksum[-8:]}>"
 
 
-def as_dataset(given: Any, notify: Notify) -> Dataset:
-    """From a `Dataset`, arrays by an `.npz`'s names, `(x, y)`, or a pair of those pairs."""
+def hold(given: Any) -> tuple[str, object]:
+    """The result is a name for the data, and what `read_dataset` takes in its place."""
     if isinstance(given, Dataset) and _is_ready(given):
+        digest = checksum(given)
+        # Whoever puts other samples into a public set has made it their own.
+        if given.origin == digest:
+            return f"{PUBLIC_IN_MEMORY}{digest[-8:]}>", given
+        return memory_name(digest), given
+    held = as_held(given)
+    return memory_name(_digest(held.arrays)), held
+
+
+def as_held(given: Any) -> Held:
+    """It takes a `Dataset`, arrays by an `.npz`'s names, `(x, y)`, or a pair of those pairs."""
+    if isinstance(given, Held):
         return given
     try:
-        arrays = {str(name): np.asarray(array) for name, array in _by_name(given).items()}
-        return from_arrays(arrays, Reading(source="dataset", notify=notify, validation=1))
+        arrays = {str(name): _as_array(name, array) for name, array in _by_name(given).items()}
+        check_names(list(arrays))
     except InputError as error:
         raise InputError(f"dataset: {error}") from None
+    return Held(arrays)
+
+
+def as_dataset(given: Any, notify: Notify) -> Dataset:
+    """It reads whatever `hold` takes, with no option set."""
+    if not (isinstance(given, Dataset) and _is_ready(given)):
+        given = as_held(given)
+    return read_held(given, Reading(source="dataset", notify=notify))
+
+
+def read_held(kept: Held | Dataset, reading: Reading) -> Dataset:
+    if isinstance(kept, Dataset):
+        return kept
+    try:
+        # A validation split that is passed is always read, so its classes count in every run.
+        return from_arrays(kept.arrays, replace(reading, validation=1))
+    except InputError as error:
+        raise InputError(f"dataset: {error}") from None
+
+
+def _as_array(name: object, values: Any) -> np.ndarray:
+    try:
+        return np.asarray(values)
+    except ValueError:
+        raise InputError(f"the rows of {name} differ in shape. Give them one shape.") from None
+
+
+def _digest(arrays: dict[str, np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        digest.update(repr((name, array.dtype.str, array.shape)).encode())
+        # An object's bytes are only its address.
+        values = array.astype(str) if array.dtype.hasobject else array
+        digest.update(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
 
 
 def _by_name(given: Any) -> Mapping[Any, Any]:

@@ -49,6 +49,13 @@ def from_arrays(named: dict[str, np.ndarray], reading: Reading) -> Dataset:
 
 
 def _find_keys(names: list[str], reading: Reading) -> dict[str, str]:
+    keys = check_names(names)
+    if unused := [name for name in names if name not in keys.values()]:
+        reading.note(f"not used: {some(unused)}.")
+    return keys
+
+
+def check_names(names: list[str]) -> dict[str, str]:
     """The archive's own name for each of x_train, y_test, client_id_train and so on."""
     patterns = {"class_names": _NAMES} | {
         f"{column}_{split}": f"({words})({prefix})|({prefix})({words})"
@@ -70,8 +77,6 @@ def _find_keys(names: list[str], reading: Reading) -> dict[str, str]:
         )
     if not {"x_val", "y_val"} <= keys.keys():
         keys = {role: name for role, name in keys.items() if not role.endswith("_val")}
-    if unused := [name for name in names if name not in keys.values()]:
-        reading.note(f"not used: {some(unused)}.")
     return keys
 
 

@@ -25,6 +25,10 @@ class Reading:
     client_column: str | None = None
     split_column: str | None = None
     validation: float = 0.0
+    classes: tuple[str, ...] = ()
+    input_range: tuple[float, ...] = ()
+    private: bool = False
+    lenient: bool = False
 
     def note(self, news: str) -> None:
         self.notify(f"{self.source}: {news}")

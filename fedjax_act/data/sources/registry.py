@@ -1,6 +1,7 @@
 """From a data set's name or path to its arrays."""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_act.data.dataset import Dataset
+from fedjax_act.data.dataset import OWN, Dataset, checksum
 from fedjax_act.data.holdout import with_validation
 from fedjax_act.data.memory import check_fits
 from fedjax_act.data.sources import cifar, idx
 from fedjax_act.data.sources.arrays import check_sample_shape
 from fedjax_act.data.sources.digits import load_digits
-from fedjax_act.data.sources.in_memory import IN_MEMORY, as_dataset
+from fedjax_act.data.sources.in_memory import IN_MEMORY, PUBLIC_IN_MEMORY, Held, as_held, read_held
 from fedjax_act.data.sources.layouts import check_layout
 from fedjax_act.data.sources.npz import load_npz
 from fedjax_act.data.sources.paths import (
@@ -27,6 +28,7 @@ from fedjax_act.data.sources.paths import (
 )
 from fedjax_act.data.sources.pixels import BYTES, convert
 from fedjax_act.data.sources.reading import Notify, Reading
+from fedjax_act.data.sources.stated import check_classes, check_input_range
 from fedjax_act.errors import (
     InputError,
     check_choice,
@@ -48,11 +50,13 @@ class Source:
         load: Gets the name or path, and how to read it.
         options: Those of `SOURCE_OPTIONS` that it reads.
         released_deviations: Those by which the activation paper's code divides its channels.
+        is_public: Whether anyone can get it, so that its form and statistics are no secret.
     """
 
     load: Callable[[str, Reading], Dataset]
     options: tuple[str, ...] = ()
     released_deviations: tuple[float, ...] | None = None
+    is_public: bool = False
 
     @property
     def takes_data_dir(self) -> bool:
@@ -104,16 +108,19 @@ def _unknown(name: str, reading: Reading) -> Dataset:
 _IN_DATA_DIR = ("data_dir",)
 SOURCE_OPTIONS = ("data_dir", *FOLDER_OPTIONS)
 NAMED_DATASETS = {
-    "digits": Source(_digits),
-    "cifar10": Source(_cifar, _IN_DATA_DIR, released_deviations=(0.2023, 0.1994, 0.2010)),
-    "cifar100": Source(_cifar, _IN_DATA_DIR),
-    "mnist": Source(_idx, _IN_DATA_DIR),
-    "fashion_mnist": Source(_idx, _IN_DATA_DIR),
+    "digits": Source(_digits, is_public=True),
+    "cifar10": Source(
+        _cifar, _IN_DATA_DIR, released_deviations=(0.2023, 0.1994, 0.2010), is_public=True
+    ),
+    "cifar100": Source(_cifar, _IN_DATA_DIR, is_public=True),
+    "mnist": Source(_idx, _IN_DATA_DIR, is_public=True),
+    "fashion_mnist": Source(_idx, _IN_DATA_DIR, is_public=True),
 }
 # The first whose test a name passes reads it.
 _OWN_DATA: list[tuple[Callable[[str], bool], Source]] = [
-    (lambda name: name.startswith(_TFDS), Source(_tfds, _IN_DATA_DIR)),
-    (lambda name: name.startswith(IN_MEMORY), Source(_gone)),
+    (lambda name: name.startswith(_TFDS), Source(_tfds, _IN_DATA_DIR, is_public=True)),
+    (lambda name: name.startswith(PUBLIC_IN_MEMORY), Source(_gone, is_public=True)),
+    (lambda name: name.startswith(IN_MEMORY), Source(_gone, ("sample_shape",))),
     (_is_folder, _at_path(load_folder, *FOLDER_OPTIONS)),
     (lambda name: name.lower().endswith(".npz"), _at_path(load_npz, "sample_shape")),
     (
@@ -125,6 +132,10 @@ _OWN_DATA: list[tuple[Callable[[str], bool], Source]] = [
 
 def source_of(name: str) -> Source:
     return NAMED_DATASETS.get(name) or _own_source(name)
+
+
+def is_cifar(name: str) -> bool:
+    return bool(re.fullmatch(rf"cifar100?|{_TFDS}cifar100?(:[^:/]*)?", name))
 
 
 def _own_source(name: str) -> Source:
@@ -160,6 +171,8 @@ def load_dataset(
     label_column: str | None = None,
     client_column: str | None = None,
     split_column: str | None = None,
+    classes: str | int | Sequence[str | float] = (),
+    input_range: str | Sequence[float] | Sequence[Sequence[float]] = (),
 ) -> Dataset:
     """Loads samples and their labels.
 
@@ -181,6 +194,10 @@ def load_dataset(
         label_column: A table's column of labels, if it has no usual name.
         client_column: Its column of clients, likewise.
         split_column: Its column that says which rows train and which test, likewise.
+        classes: The classes in their order, or their number if the labels count from 0. Any other
+            label is refused.
+        input_range: The values that stand for black and white, beyond which pixels are clipped.
+            For features, it is one such pair or a pair for each, and changes no value.
 
     Raises:
         InputError: The data cannot be read, or it is ambiguous. The message names the cause.
@@ -191,8 +208,9 @@ def load_dataset(
         notify(without_flags(news))
 
     in_memory = isinstance(source, Mapping | tuple)
-    return read_dataset(
-        as_dataset(source, tell) if in_memory else check_source("source", source),
+    given = as_held(source) if in_memory else check_source("source", source)
+    dataset = read_dataset(
+        given,
         tell,
         data_dir=data_dir,
         image_size=None if image_size is None else check_whole("image_size", image_size),
@@ -203,18 +221,24 @@ def load_dataset(
         label_column=label_column,
         client_column=client_column,
         split_column=split_column,
+        classes=check_classes("classes", classes),
+        input_range=check_input_range("input_range", input_range),
     )
+    is_public = isinstance(given, str) and source_of(given).is_public
+    return replace(dataset, origin=checksum(dataset) if is_public else OWN)
 
 
 def read_dataset(
-    source: str | Dataset, notify: Notify, *, data_dir: Any = None, **options: Any
+    source: str | Dataset | Held, notify: Notify, *, data_dir: Any = None, **options: Any
 ) -> Dataset:
-    """`options` are checked values of `Reading`."""
+    """`source` is a name, or what `hold` has kept. `options` are checked values of `Reading`."""
     folder = None if data_dir is None else Path(data_dir).expanduser()
     name = source if isinstance(source, str) else "dataset"
     reading = Reading(source=name, notify=notify, data_dir=folder, **options)
     if isinstance(source, Dataset):
         dataset = resized(source, reading.image_size)
+    elif isinstance(source, Held):
+        dataset = read_held(source, reading)
     elif source in NAMED_DATASETS:
         dataset = NAMED_DATASETS[source].load(source, reading)
     else:

@@ -1,5 +1,6 @@
 """The eight activations of the study, by name."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
@@ -11,6 +12,15 @@ from fedjax_act.errors import check_choice
 
 Activation: TypeAlias = Callable[[jax.Array], jax.Array]
 
+
+def _gelu(x: jax.Array) -> jax.Array:
+    """This is the tanh form, since (1 + tanh(u)) / 2 is sigmoid(2u), which rounds better."""
+    far = jnp.abs(x) > 10  # There it equals ReLU, and a cube that overflows makes the slope NaN.
+    near = jnp.where(far, 0, x)
+    gate = jax.nn.sigmoid(math.sqrt(8 / math.pi) * near * (1 + 0.044715 * near**2))
+    return jnp.where(far, jax.nn.relu(x), near * gate)
+
+
 ACTIVATIONS: dict[str, Activation] = {
     "linear": jax.nn.identity,
     "tanh": jnp.tanh,
@@ -19,7 +29,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "leaky_relu": partial(jax.nn.leaky_relu, negative_slope=0.01),
     "swish": jax.nn.swish,
     "mish": jax.nn.mish,
-    "gelu": partial(jax.nn.gelu, approximate=True),
+    "gelu": _gelu,
 }
 
 

@@ -19,6 +19,7 @@ from fedjax_act.nn.conv.native import fusion
 from fedjax_act.nn.conv.native.build import kernel_choice
 from fedjax_act.nn.moments import channel_moments, rescale
 from tests.arrays import assert_close, calls_kernels, needs_kernels, normal
+from tests.nn.test_activations import assert_right_at_every_magnitude
 
 pytestmark = [pytest.mark.quick, needs_kernels]
 SHAPES = int(os.environ.get("FEDJAX_ACT_TEST_SHAPES", "24"))
@@ -118,21 +119,11 @@ def test_each_way_of_dividing_the_work(shape, window, features):
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations_and_slopes_over_their_whole_range(name):
-    sizes = np.concatenate([[0, 1], np.geomspace(1e-8, 1e4, 198)])
-    x = np.concatenate([sizes, -sizes, [np.nan]]).astype(np.float32).reshape(1, 1, 1, -1)
-
     def fused(x):
         with fusion.fusing():
             return fusion.stored(fusion.activate(ACTIVATIONS[name], x))
 
-    def value_and_slope(function, x):
-        return function(x), jax.grad(lambda x: function(x).sum())(x)[..., :-1]
-
-    with jax.enable_x64():
-        value, slope = value_and_slope(ACTIVATIONS[name], jnp.asarray(x, float))
-    ours = jax.jit(partial(value_and_slope, fused))(x)
-    np.testing.assert_allclose(ours[0], value, rtol=1e-5, atol=1e-10)
-    np.testing.assert_allclose(ours[1], slope, rtol=1e-5, atol=3e-6)
+    assert_right_at_every_magnitude(name, fused, value_error=1e-10)
 
 
 def test_an_activation_that_the_kernels_lack_runs_in_jax(monkeypatch):

@@ -18,7 +18,10 @@ struct Exponential {
 
   INLINE explicit Exponential(Vector x) {
     constexpr float kRounder = 12583039;  // Adding it leaves round(v) + 127 in the lowest bits.
-    x = clamp(x, -40, 40);                // Every activation has levelled off by then.
+    // Every activation has levelled off by 40. Below -40 the result is exactly 0, as it may be
+    // multiplied by any x: at -88, the power has no bit set.
+    x = x < -40 ? broadcast(-88) : x;
+    x = x > 40 ? broadcast(40) : x;
     Vector shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
     Vector r = x - n * 0.693359375f + n * 2.12194440e-4f;  // log(2), in two parts
     Vector series = broadcast(1.f / 5040);
@@ -31,7 +34,12 @@ struct Exponential {
   INLINE Vector minus_one() const { return power * rest + (power - 1); }
 };
 
-INLINE Vector sigmoid(Vector x) { return 1 / (1 + Exponential(-x).value()); }
+// Far out, a gate is exactly 0 or 1. The slopes below multiply by that 0 first, so that a huge x
+// neither overflows nor swallows the 1.
+INLINE Vector sigmoid(Vector x) {
+  Vector e = Exponential(x).value();
+  return e / (1 + e);
+}
 
 struct Linear {
   static INLINE Vector value(Vector x) { return x; }
@@ -63,7 +71,10 @@ struct LeakyRelu {
 
 struct Swish {
   static INLINE Vector value(Vector x) { return x * sigmoid(x); }
-  static INLINE Vector slope(Vector x, Vector y) { return y + sigmoid(x) * (1 - y); }
+  static INLINE Vector slope(Vector x, Vector y) {
+    Vector open = sigmoid(x);
+    return open + y * (1 - open);
+  }
 };
 
 struct Mish {
@@ -71,7 +82,7 @@ struct Mish {
   static INLINE Vector value(Vector x) { return x * gate(Exponential(x).value()); }
   static INLINE Vector slope(Vector x, Vector) {
     Vector e = Exponential(x).value(), open = gate(e);
-    return open + x * (1 + open) * (1 - open) * e / (1 + e);
+    return open + x * (1 - open) * (1 + open) * e / (1 + e);
   }
 };
 
@@ -81,8 +92,8 @@ struct Gelu {
   static INLINE Vector gate(Vector x) { return sigmoid(kScale * x * (1 + kCubic * x * x)); }
   static INLINE Vector value(Vector x) { return x * gate(x); }
   static INLINE Vector slope(Vector x, Vector y) {
-    Vector open = gate(x);
-    return open + y * (1 - open) * kScale * (1 + 3 * kCubic * x * x);
+    Vector open = gate(x), bend = y * (1 - open) * kScale;
+    return open + bend + bend * x * (3 * kCubic * x);
   }
 };
 

@@ -23,6 +23,7 @@ from fedjax_act.federated.algorithms.feddyn import FedDyn
 from fedjax_act.federated.algorithms.fedexp import FedExP
 from fedjax_act.federated.algorithms.fedlc import FedLC
 from fedjax_act.federated.algorithms.fednova import FedNova, fednova
+from fedjax_act.federated.algorithms.fedopt import server_adam, server_yogi
 from fedjax_act.federated.algorithms.fedper import FedPer
 from fedjax_act.federated.algorithms.fedprox import FedProx, fedprox
 from fedjax_act.federated.algorithms.fedsam import FedSAM
@@ -31,8 +32,8 @@ from fedjax_act.federated.algorithms.scaffold import Scaffold, scaffold
 from fedjax_act.federated.calibration import calibrate
 from fedjax_act.federated.classifier import classifier, evaluate, residuals
 from fedjax_act.federated.constraints import Constraints
+from fedjax_act.federated.federate import federate
 from fedjax_act.federated.loss import LossOutput
-from fedjax_act.federated.rounds import federate
 from fedjax_act.federated.rule import Reply, Rule, Tally, Visit
 from fedjax_act.federated.transforms.attacks import (
     alie,
@@ -189,6 +190,8 @@ __all__ = [
     "run_sweep",
     "sample",
     "scaffold",
+    "server_adam",
+    "server_yogi",
     "shard_split",
     "sign",
     "sign_flip",

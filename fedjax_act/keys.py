@@ -32,6 +32,7 @@ class Purpose(enum.IntEnum):
     AGGREGATOR = 16
     PRIVACY = 17
     SERVER_TRANSFORM = 18
+    SECRET = 19
 
 
 def derive(key: jax.Array, purpose: Purpose, *counters: ArrayLike) -> jax.Array:
@@ -39,6 +40,15 @@ def derive(key: jax.Array, purpose: Purpose, *counters: ArrayLike) -> jax.Array:
     for number in (int(purpose), *counters):
         key = jax.random.fold_in(key, number)
     return key
+
+
+def with_secret(key: jax.Array, round: ArrayLike, secret: jax.Array) -> jax.Array:
+    """Returns a round's key that follows the 32-bit words of `secret`.
+
+    A key has only 64 bits. The secret goes in after the round, so that to guess one round's key
+    tells nothing of another's.
+    """
+    return derive(key, Purpose.SECRET, round, *secret)
 
 
 def per_position(key: jax.Array, count: int) -> jax.Array:

@@ -37,7 +37,7 @@ LAYERS = [
     "nn",
     "data",
 ]
-BASE = ["plotting", "loops", "trees", "keys", "errors", "version"]
+BASE = ["plotting", "loops", "tracing", "trees", "keys", "errors", "version"]
 
 
 def test_import_and_help_start_no_backend_and_change_nothing():

@@ -19,6 +19,7 @@ from experiments.rebuild import full_size, normalizations
 from experiments.rebuild.docs import rebuilt_files
 from experiments.rebuild.runs import Results, Scores
 from experiments.rebuild.verdicts import verdict
+from fedjax_act.config.stages import usual_delta
 from fedjax_act.report.records import read_records
 from fedjax_act.storage.resume import fixed_options
 from fedjax_act.sweep.grid import read_sweep
@@ -43,8 +44,9 @@ def test_the_docs_hold_the_tables_that_the_runs_give():
 @pytest.mark.parametrize("folder", sorted(RESULTS.glob("claims/*")), ids=lambda path: path.name)
 def test_a_studys_runs_are_those_of_its_sweep_file(folder):
     def identity(config):
-        # A run records the noise that its budget gave it.
-        noise = {"dp_noise": None} if config.dp_epsilon else {}
+        # A run records the noise that its budget gave it, and its delta.
+        noise = {"dp_noise": None, "dp_delta": config.dp_delta or usual_delta(config)}
+        noise = noise if config.dp_epsilon else {}
         return config.rounds, config.dp_epsilon, *(fixed_options(config) | noise).values()
 
     planned = read_sweep(EXPERIMENTS / "claims" / f"{folder.name}.toml", {})

@@ -32,6 +32,7 @@ def clients(folder: Path) -> None:
         write_images(data, count * CLIENT_SIZE)
         cost = command(
             *("run", "--preset=paper", "--width=16", "--local-epochs=1", "--batch-size=10"),
+            *("--crop-padding=4", "--flip"),
             *(f"--clients={count}", f"--participation={COHORT / count}", f"--dataset={data}"),
             *("--rounds=20", "--eval-every=20", f"--out={out}"),
             cache=folder / "compiled",
@@ -56,7 +57,7 @@ def unequal(folder: Path) -> None:
             write_images(data, images, (8, 8, 3), client_id=owners)
             cost = command(
                 *("run", "--preset=paper", "--width=16", "--local-epochs=1", "--crop-padding=1"),
-                *("--partition=natural", "--participation=0.01", f"--dataset={data}"),
+                *("--flip", "--partition=natural", "--participation=0.01", f"--dataset={data}"),
                 *("--rounds=15", "--eval-every=15", f"--out={out}"),
                 cache=out.with_suffix(".compiled"),
             )
@@ -103,6 +104,7 @@ def size(folder: Path) -> None:
             write_images(data, images, (28, 28), client_id=owners)
         cost = command(
             *("run", "--preset=paper", "--width=16", "--local-epochs=1", "--batch-size=20"),
+            *("--crop-padding=4", "--flip"),
             *("--partition=natural", f"--participation={COHORT / count}", f"--dataset={data}"),
             *("--rounds=30", "--eval-every=30", f"--feed={feed}", f"--out={out}"),
             cache=folder / "compiled",

@@ -20,7 +20,7 @@ from fedjax_act.config.stages import NONE, ROBUST_RULES
 COHORT = 20
 STAGES = {
     NONE: [],
-    "privacy": ["--dp-noise=0.01"],
+    "privacy": ["--dp-noise=0.01", "--public-data"],
     "top-k": ["--compression=top-k:0.01", "--error-feedback"],
     "quantize": ["--compression=quantize:4"],
     "sign": ["--compression=sign"],
@@ -33,7 +33,7 @@ def run(folder: Path, stage: str, *flags: str) -> tuple[float, float]:
     out = Path(tempfile.mkdtemp(dir=folder))
     cost = command(
         *("run", "--preset=paper", "--act=tanh", f"--dataset={folder / 'images.npz'}"),
-        *("--eval-every=100", f"--out={out}", *STAGES[stage], *flags),
+        *("--crop-padding=4", "--flip", "--eval-every=100", f"--out={out}", *STAGES[stage], *flags),
         cache=out.with_suffix(".compiled"),
     )
     each = statistics.median(line["seconds"] / len(line["clients"]) for line in metrics(out))

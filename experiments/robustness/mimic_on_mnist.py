@@ -23,7 +23,7 @@ import optax
 import fedjax_act as fa
 from fedjax_act.nn.models.initializers import torch_uniform
 from fedjax_act.storage.run_folder import write_json
-from fedjax_act.storage.versions import versions
+from fedjax_act.version import versions
 
 HONEST, ATTACKERS, TESTED_ROUNDS = 20, 5, (480, 510, 540, 570, 600)
 RULES = {

@@ -13,25 +13,32 @@ from fedjax_act.config.user_code import UserCode
 from fedjax_act.data.dataset import Dataset
 from fedjax_act.data.holdout import carve, held_out_rows
 from fedjax_act.errors import InputError
+from fedjax_act.training.blow_up import lasting_blow_up
 from fedjax_act.training.compilation_cache import kept_compilations
-from fedjax_act.training.compiled import CompiledRound
+from fedjax_act.training.compiled import CompiledRound, Lane
 from fedjax_act.training.device import check_not_a_pod, device_memory, visible_mesh
 from fedjax_act.training.experiment import Experiment, build_experiment, load_data
 from fedjax_act.training.run_cost import check_memory, count_run_cost
+from fedjax_act.training.setup_and_summary import is_at_chance
+from fedjax_act.training.suiting import suited
 
 _MOST_HELD_OUT = 5000
 _PLANNED_SHARE = 0.92  # of the budget. The rest absorbs rounds that take longer than the last.
 _SECONDS_TO_STOP = 0.3
 
 
-def race(configs: dict[str, Config], seeds: int, seconds: float) -> Iterator[int | Stage]:
+def race(
+    configs: dict[str, Config], chosen: Sequence[str], seeds: int, seconds: float
+) -> Iterator[int | Stage]:
     """The number of held-out images, and then each stage that ends within `seconds`.
+
+    The options in `chosen` stay as they are, and the others are suited to the data.
 
     XLA cannot be interrupted while it compiles or runs a round, but a process can be ended.
     """
     started, spawn = time.time(), multiprocessing.get_context("spawn")
     news, sender = spawn.Pipe(duplex=False)
-    arguments = configs, seeds, started + _PLANNED_SHARE * seconds, sender
+    arguments = configs, chosen, seeds, started + _PLANNED_SHARE * seconds, sender
     worker = spawn.Process(target=_race, args=arguments, daemon=True)
     worker.start()
     sender.close()
@@ -65,28 +72,41 @@ class _Runner:
         self._lanes = [
             compiled.to_devices(compiled.initial_state(e), e.inputs) for e in experiments
         ]
+        self._dataset, self._personal = experiments[0].dataset, experiments[0].traits.personal
+        self._lines: list[list[dict[str, Any]]] = [[] for _ in experiments]
         compiled.compile_round(self._lanes[:1])
         compiled.compile_test(*self._lanes[0])
 
     def train(self) -> None:
         for number, lane in enumerate(self._lanes):
-            [(state, _)], _ = self._compiled.train_round([lane])
+            [(state, info)], _ = self._compiled.train_round([lane])
             self._lanes[number] = state, lane[1]
+            lines = self._lines[number]
+            lines.append({"round": len(lines) + 1, "train_loss": float(info.train_loss)})
 
     def score(self) -> list[float]:
-        return [
-            0.0 if lane[0].diverged else 100 * float(self._compiled.test(*lane)["test_accuracy"])
-            for lane in self._lanes
-        ]
+        return [self._score(*each) for each in zip(self._lanes, self._lines, strict=True)]
+
+    def _score(self, lane: Lane, lines: list[dict[str, Any]]) -> float:
+        """Returns the accuracy in per cent, or 0 for a run that counts as diverged."""
+        if lane[0].diverged:
+            return 0.0
+        lines[-1] |= {name: float(value) for name, value in self._compiled.test(*lane).items()}
+        accuracy, classes = lines[-1]["test_accuracy"], len(self._dataset.class_names)
+        at_chance = is_at_chance(accuracy, self._dataset.test["y"])
+        return 0.0 if lasting_blow_up(lines, classes, at_chance, self._personal) else 100 * accuracy
 
 
 @kept_compilations()
-def _race(configs: dict[str, Config], seeds: int, deadline: float, news: Any) -> None:
+def _race(
+    configs: dict[str, Config], chosen: Sequence[str], seeds: int, deadline: float, news: Any
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
     first, code = next(iter(configs.values())), UserCode()
     try:
         check_not_a_pod()
         dataset = hold_out(load_data(first, code))
+        configs = {name: suited(each, dataset, chosen, code) for name, each in configs.items()}
         experiments = {
             name: [
                 build_experiment(

@@ -16,14 +16,13 @@ from fedjax_act.data.sources.registry import check_source
 from fedjax_act.errors import InputError
 from fedjax_act.report.analysis_pictures import PICTURES
 from fedjax_act.report.axes import short_labels
-from fedjax_act.storage import run_folder
+from fedjax_act.storage import checkpoints, run_folder
 from fedjax_act.storage.lock import check_writable
 from fedjax_act.storage.saved_config import read_config
 from fedjax_act.training import exit_codes
 from fedjax_act.training.checkpoint_analysis import (
     CheckpointAnalysis,
     Findings,
-    find_checkpoint,
     strict,
 )
 from fedjax_act.training.compilation_cache import kept_compilations
@@ -116,18 +115,19 @@ def _places(folders: list[Path], out: str | None) -> dict[Path, Sequence[int]]:
 def _open(folders: list[Path], flags: AnalyzeFlags) -> list[CheckpointAnalysis]:
     """Whatever can be refused is refused here, before the long work."""
     saved = [read_config(folder / run_folder.CONFIG) for folder in folders]
-    paths = [find_checkpoint(folder, flags.round) for folder in folders]
+    for folder in folders:
+        checkpoints.find(folder, flags.round)
     loaded: dict[Any, Dataset] = {}
     moved = {name: getattr(flags, name) for name in ("dataset", "data_dir") if getattr(flags, name)}
     analyses = []
-    for folder, each, path in zip(folders, saved, paths, strict=True):
+    for folder, each in zip(folders, saved, strict=True):
         config = amend(each.config, **moved)
         if (source := (config.dataset, config.reading)) not in loaded:
             loaded[source] = load_data(config, notify=Messages().tell)
         dataset = loaded[source]
         analyses.append(CheckpointAnalysis(folder, each, dataset, flags.seed))
         analyses[-1].class_images(flags.label, 1)
-        analyses[-1].restore(path)
+        analyses[-1].restore(flags.round)
     return analyses
 
 

@@ -1,6 +1,7 @@
 """Parsing a command's flags, which are the fields of a dataclass."""
 
 import contextlib
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import Field, fields
 from typing import Any
@@ -13,38 +14,55 @@ from fedjax_act.config.options import flag_of
 from fedjax_act.errors import InputError, suggestion
 from fedjax_act.training.request import check_keywords
 
+_NUMBERS = tuple[float, ...]
+
 
 def parse_flags(
     declared: type, arguments: Sequence[str], program: str, description: str
 ) -> dict[str, Any]:
     """The checked values of the flags that were typed, and of no others."""
     typed = _typed_names(declared, arguments)
-    arguments, named = _take_named_values(declared, arguments)
+    arguments, named = _take_lists(declared, arguments)
     flags = tyro.cli(
-        declared, args=arguments, prog=program, description=description, registry=_registry()
+        declared,
+        args=arguments,
+        prog=program,
+        description=description,
+        registry=_registry(),
+        config=(
+            tyro.conf.DisallowNone,
+        ),  # So that a switch that may be left out has its --no- form.
     )
     positional = [field.name for field in fields(declared) if _is_positional(field)]
     values = {name: getattr(flags, name) for name in (*typed, *positional)}
     return check_keywords(declared, values | named)
 
 
-def _take_named_values(
-    declared: type, arguments: Sequence[str]
-) -> tuple[list[str], dict[str, list[str]]]:
-    """Takes out the NAME=VALUE words, of which tyro would keep only a flag's last mention."""
-    flags = {flag_of(each.name): each.name for each in fields(declared) if each.type is Arguments}
-    rest, named, words = [], {}, None
+def _take_lists(declared: type, arguments: Sequence[str]) -> tuple[list[str], dict[str, list[Any]]]:
+    """Takes out NAME=VALUE words and lists of numbers.
+
+    Of the first, tyro would keep only a flag's last mention, and it takes -1 for a flag.
+    """
+    lists = {flag_of(f.name): f for f in fields(declared) if f.type in (Arguments, _NUMBERS)}
+    rest, named, open_list = [], {}, None
     for argument in arguments:
         flag, _, value = argument.partition("=")
-        if name := flags.get(flag.replace("_", "-")):
-            words = named.setdefault(name, [])
-            words += [value] * bool(value)
-        elif words is not None and not argument.startswith("-"):
-            words.append(argument)
-        else:
-            words = None
+        if flag.replace("_", "-") in lists:
+            open_list, argument = lists[flag.replace("_", "-")], value
+        elif open_list is None or re.match(r"-[^\d.]", argument):
+            open_list = None
             rest.append(argument)
+            continue
+        words = named.setdefault(open_list.name, [])
+        if open_list.type == _NUMBERS:
+            words += map(_number, argument.replace(",", " ").split())
+        elif argument:
+            words.append(argument)
     return rest, named
+
+
+def _is_switch(field: Field[Any]) -> bool:
+    return field.type in (bool, bool | None)
 
 
 def _is_positional(field: Field[Any]) -> bool:
@@ -54,7 +72,7 @@ def _is_positional(field: Field[Any]) -> bool:
 def _typed_names(declared: type, arguments: Sequence[str]) -> list[str]:
     """Checked here, because tyro offers no fix for most misspelt flags."""
     names = {flag_of(field.name): field for field in fields(declared) if not _is_positional(field)}
-    names |= {f"--no-{flag[2:]}": field for flag, field in names.items() if field.type is bool}
+    names |= {f"--no-{flag[2:]}": field for flag, field in names.items() if _is_switch(field)}
     typed = []
     for argument, following in zip(arguments, [*arguments[1:], "--"], strict=False):
         flag, has_value, _ = argument.replace("_", "-").partition("=")
@@ -64,10 +82,10 @@ def _typed_names(declared: type, arguments: Sequence[str]) -> list[str]:
             hint = suggestion(flag.lower(), [*names, "--help"]) or " --help lists them."
             raise InputError(f"{flag} is not a flag.{hint}")
         field = names[flag]
-        if field.type is bool and has_value:
+        if _is_switch(field) and has_value:
             switch = flag_of(field.name)
             raise InputError(f"{flag} takes no value. Write {switch} or --no-{switch[2:]}.")
-        may_be_bare = field.type in (bool, tuple[int, ...], tuple[str, ...])
+        may_be_bare = _is_switch(field) or field.type in (tuple[int, ...], tuple[str, ...])
         if not (may_be_bare or has_value) and following.startswith("--"):
             raise InputError(f"{flag} needs a value.")
         typed.append(field.name)
@@ -81,6 +99,8 @@ def _registry() -> ConstructorRegistry:
     def _(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[Any] | None:
         if info.type in (int, float, int | None, float | None):
             return _one_word("N", _number)
+        if info.type == _NUMBERS:
+            return _one_word("N ...", str)
         if info.type is Arguments:
             return _one_word("NAME=VALUE ...", str)
         # tyro would read the word None, as in --norm=None, as unset.

@@ -12,6 +12,7 @@ from fedjax_act.cli.flags import parse_flags
 from fedjax_act.cli.tables import show_tables
 from fedjax_act.config import checks
 from fedjax_act.config.options import RECORDING_OPTIONS, Config, flag_of, option
+from fedjax_act.config.presets import DEFAULT_PRESET
 from fedjax_act.config.settle import resolve
 from fedjax_act.errors import InputError
 from fedjax_act.nn.activations import ACTIVATIONS
@@ -25,7 +26,7 @@ from fedjax_act.training.request import ConfigFlags, make_request
 
 _DESCRIPTION = (
     "Which activation suits a federation: the paper's guideline and its nearest results, and with "
-    "--budget, a race on your own data. Options that are left out are those of --preset=paper."
+    "--budget, a race on your own data. Options that are left out are those of --preset=clipped."
 )
 _USUAL_ACTS = ("hardtanh", "tanh", "relu", "gelu")
 
@@ -46,7 +47,8 @@ class RecommendFlags(ConfigFlags):
 
 def recommend(arguments: Sequence[str], program: str) -> int:
     typed = parse_flags(RecommendFlags, arguments, program, _DESCRIPTION)
-    config = make_request(typed if "config" in typed else {"preset": "paper"} | typed).config
+    request = make_request(typed if "config" in typed else {"preset": DEFAULT_PRESET} | typed)
+    config = request.config
     if (budget := typed.get("budget")) and not typed.keys() & {"dataset", "preset", "config"}:
         raise InputError("A race needs your data. Add --dataset.")
     if not budget and (unused := typed.keys() & {"acts", "norms", "seeds"}):
@@ -60,7 +62,10 @@ def recommend(arguments: Sequence[str], program: str) -> int:
     else:
         _advise(config)
     if budget:
-        _race(candidates, typed.get("seeds", RecommendFlags.seeds), budget)
+        raced = ("act", "norm") if typed.get("norms") else ("act",)
+        _race(
+            candidates, (*request.chosen, *raced), typed.get("seeds", RecommendFlags.seeds), budget
+        )
     else:
         say("\nTo test it on your own data, add --dataset and --budget, such as --budget=10m.")
     return exit_codes.FINISHED
@@ -89,11 +94,11 @@ def _candidates(config: Config, typed: dict[str, Any]) -> dict[str, Config]:
     }
 
 
-def _race(candidates: dict[str, Config], seeds: int, budget: float) -> None:
+def _race(candidates: dict[str, Config], chosen: Sequence[str], seeds: int, budget: float) -> None:
     first = next(iter(candidates.values()))
     say(f"\nRacing {', '.join(candidates)}: {first.model} on {first.dataset}, {seeds} seeds.")
     held_out, last = 0, None
-    for news in race(candidates, seeds, budget):
+    for news in race(candidates, chosen, seeds, budget):
         if isinstance(news, Stage):
             last = news
             rows = [

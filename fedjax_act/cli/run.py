@@ -12,7 +12,7 @@ from fedjax_act.training.request import RunFlags
 
 _DESCRIPTION = (
     "Train one federation. The defaults below are those of --preset=paper. Without --preset, "
-    "a run takes clipped on a GPU or TPU and quick on a CPU."
+    "a run takes clipped, or on a CPU and with no data named, quick."
 )
 
 

@@ -17,6 +17,7 @@ from fedjax_act.federated.algorithms.feddyn import FedDyn
 from fedjax_act.federated.algorithms.fedexp import FedExP
 from fedjax_act.federated.algorithms.fedlc import FedLC
 from fedjax_act.federated.algorithms.fednova import FedNova
+from fedjax_act.federated.algorithms.fedopt import server_adam, server_yogi
 from fedjax_act.federated.algorithms.fedper import FedPer
 from fedjax_act.federated.algorithms.fedprox import FedProx
 from fedjax_act.federated.algorithms.fedsam import FedSAM
@@ -65,7 +66,7 @@ def _one_epoch_a_round(preset: Any) -> dict[str, Any]:
 
 
 def _whole_server_step(preset: Any) -> dict[str, Any]:
-    """The released code shrinks FedAvg's step, and not FedProx's."""
+    """The released code shrinks FedAvg's step, and not FedProx's. Others set their own length."""
     return {"aggregation": "uniform"} if preset.aggregation == "population" else {}
 
 
@@ -86,9 +87,12 @@ def _needs_fresh_sgd(config: Any) -> None:
         raise InputError(f"{start} those of SGD. Use --optimizer=sgd.")
 
 
-def _adaptive(optimizer: Callable[..., optax.GradientTransformation]) -> Method:
+def _adaptive(papers: Callable[..., Any], corrected: Callable[..., Any]) -> Method:
+    def make(rate: Any, *, corrects: bool, **moments: Any) -> optax.GradientTransformation:
+        return (corrected if corrects else papers)(rate, **moments)
+
     moments = {"b1": "server_momentum", "b2": "server_beta2", "eps": "server_epsilon"}
-    return Method(server=Entry(optimizer, **moments), server_lr=0.01)
+    return Method(server=Entry(make, corrects="server_bias_correction", **moments), server_lr=0.01)
 
 
 ALGORITHMS = {
@@ -96,16 +100,16 @@ ALGORITHMS = {
     "fedprox": Method(Entry(FedProx, mu="prox_mu"), protocol=_whole_server_step),
     "centralized": Method(centralized=True, protocol=_one_epoch_a_round),
     "fedavgm": Method(server=Entry(optax.sgd, momentum="server_momentum")),
-    "fedadam": _adaptive(optax.adam),
-    "fedyogi": _adaptive(optax.yogi),
+    "fedadam": _adaptive(server_adam, optax.adam),
+    "fedyogi": _adaptive(server_yogi, optax.yogi),
     "scaffold": Method(Entry(Scaffold)),
     "fednova": Method(Entry(FedNova, momentum="momentum"), check=_needs_fresh_sgd),
     "fedbn": Method(Entry(FedBN), check=_needs_a_norm),
-    "feddyn": Method(Entry(FedDyn)),
+    "feddyn": Method(Entry(FedDyn), protocol=_whole_server_step),
     "fedsam": Method(Entry(FedSAM)),
     "fedlc": Method(Entry(FedLC)),
     "fedper": Method(Entry(FedPer)),
-    "fedexp": Method(Entry(FedExP)),
+    "fedexp": Method(Entry(FedExP), protocol=_whole_server_step),
     "qfedavg": Method(Entry(QFedAvg)),
 }
 _USERS = Method()

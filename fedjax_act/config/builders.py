@@ -26,8 +26,8 @@ from fedjax_act.data.dataset import Dataset
 from fedjax_act.data.tables import capacity_of, widened
 from fedjax_act.federated.algorithm import Algorithm
 from fedjax_act.federated.constraints import Constraints, decayed_ascent
+from fedjax_act.federated.federate import federate
 from fedjax_act.federated.loss import Loss
-from fedjax_act.federated.rounds import federate
 from fedjax_act.federated.rule import Rule
 from fedjax_act.keys import Purpose, derive
 from fedjax_act.nn.activations import Activation, activation
@@ -74,12 +74,25 @@ def standardization(config: Config, dataset: Dataset) -> tuple[tuple[float, ...]
     """Each channel's mean and deviation, for `Standardized`."""
     if not config.standardize:
         return (0.0,), (1.0,)
+    if config.input_mean:
+        return config.input_mean, config.input_deviation
     scaling = config.model in MODELS and MODELS[config.model].scaling
     if scaling and dataset.train["x"].shape[-1] in (1, len(scaling[0])):
         return scaling
+    if dataset.has_features and config.input_range:
+        return _even_over(config.input_range)
+    if config.reads_privately:
+        return _even_over((0.0, 1.0))  # Pixels are stored in that range.
     mean, deviation = dataset.channel_statistics()
     released = config.deviations == "released-code" and config.source.released_deviations
     return mean, released or deviation
+
+
+def _even_over(ends: tuple[float, ...]) -> tuple[tuple[float, ...], ...]:
+    """Returns the means and deviations of values that fill each (low, high) pair evenly."""
+    pairs = list(zip(ends[::2], ends[1::2], strict=True))
+    means = tuple((low + high) / 2 for low, high in pairs)
+    return means, tuple((high - low) / math.sqrt(12) for low, high in pairs)
 
 
 def build_rule(config: Config, hyperparameters: Hyperparameters, code: UserCode) -> Rule:
@@ -95,6 +108,7 @@ def build_algorithm(
     loss: Loss,
     code: UserCode,
     classes: int = 1,
+    noise_key: jax.Array | None = None,
     **options: Any,
 ) -> Algorithm:
     """`options` are `fedavg`'s that the config leaves open."""
@@ -106,6 +120,7 @@ def build_algorithm(
         loss,
         lambda done: _client_optimizer(config, values, factor(done), code),
         rate=(lambda done: values["lr"] * factor(done)) if knows_rate else None,
+        rate_factor=factor,
         batch_size=config.batch_size,
         epochs=1 if config.local_steps else config.local_epochs,
         local_steps=config.local_steps,
@@ -119,7 +134,7 @@ def build_algorithm(
         keep_momentum=config.keep_momentum,
         drop_diverged=config.drop_diverged,
         freeze=config.freeze,
-        **build_stages(config, values, classes, code) | options,
+        **build_stages(config, values, classes, code, noise_key) | options,
     )
 
 
@@ -165,11 +180,11 @@ def _norm(
     if config.uses_pn:
         return partial(
             PopulationNorm,
-            form=config.pn_form,
+            form=config.pn_form or PopulationNorm.form,
             noise_variance=hyperparameters["noise_variance"] if config.norm == "npn" else 0,
             noise=config.noise,
             noise_mode=config.noise_mode,
-            noise_draw=config.noise_draw,
+            noise_draw=config.noise_draw or PopulationNorm.noise_draw,
         )
     norm: Any = NORMS[config.norm or "none"]
     if config.norm in ("gn", "gn_ws"):

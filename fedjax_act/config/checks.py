@@ -20,7 +20,7 @@ _SECONDS = {
     **dict.fromkeys(("h", "hour", "hours"), 3600),
 }
 _RUN_METRICS = re.compile(
-    r"round|clients|diverged_clients|images|seconds|train_loss|epsilon|bytes_(up|down)"
+    r"round|clients|diverged_clients|images|seconds|train_loss|epsilon(_simulated)?|bytes_(up|down)"
     r"|(test|validation)_(loss|(top\d_)?accuracy)"
     r"|client_accuracy_(mean|deviation|worst_tenth)|residual_h[12]_(median|max)"
 )
@@ -72,6 +72,7 @@ def number(description: str, holds: Callable[[float], bool]) -> Check:
     return check
 
 
+finite = number("that is finite", lambda value: True)
 positive = number("above 0", lambda value: value > 0)
 not_negative = number("of at least 0", lambda value: value >= 0)
 fraction = number("above 0 and at most 1", lambda value: 0 < value <= 1)
@@ -93,6 +94,16 @@ def each(check: Check) -> Check:
     def check_all(flag: str, values: Any) -> tuple[Any, ...]:
         values = values if isinstance(values, list | tuple) else [values]
         return tuple(dict.fromkeys(check(flag, value) for value in values))
+
+    return check_all
+
+
+def numbers(check: Check) -> Check:
+    """Unlike `each`, it keeps values that repeat."""
+
+    def check_all(flag: str, values: Any) -> tuple[float, ...]:
+        several = isinstance(values, list | tuple | np.ndarray)
+        return tuple(check(flag, value) for value in (values if several else [values]))
 
     return check_all
 

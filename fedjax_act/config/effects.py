@@ -24,7 +24,7 @@ def options_without_effect(config: Config) -> set[str]:
         for name, entry in registry.items():
             (used if name == getattr(config, option) else owned).update(entry.options.values())
     is_resnet = config.model in MODELS and issubclass(MODELS[config.model].family, ResNet)
-    own_scaling = config.model in MODELS and MODELS[config.model].scaling
+    own_scaling = config.input_mean or (config.model in MODELS and MODELS[config.model].scaling)
     acts = {
         **dict.fromkeys(_PN, config.uses_pn),
         **dict.fromkeys(_FEDERATION, not config.method.centralized),
@@ -38,7 +38,9 @@ def options_without_effect(config: Config) -> set[str]:
         "deviations": config.standardize and config.source.released_deviations and not own_scaling,
         "local_epochs": config.local_steps is None,
         "lr_decay": config.lr_milestones,
-        **dict.fromkeys(("dp_delta", "dp_noise_cohort"), config.is_private),
+        **dict.fromkeys(("dp_delta", "dp_noise_cohort", "dp_seed"), config.is_private),
+        "public_data": config.is_private and not config.source.is_public,
+        **dict.fromkeys(("input_mean", "input_deviation"), config.standardize),
         "dp_population": config.is_private and config.dp_noise_cohort,
         "drop_diverged": not config.is_private and config.robust == NONE,  # Those always drop.
         "attackers": config.attack != NONE,

@@ -10,7 +10,7 @@ from fedjax_act.config.stages import NONE, attacker_count
 from fedjax_act.federated.transforms.attacks import draw_attackers
 
 # By the options' names. The rule's traced arguments are a dict under "algorithm_args", and
-# who attacks is under "attacker_ids".
+# who attacks is under "attacker_ids". A private run adds its "secret".
 Hyperparameters: TypeAlias = dict[str, Any]
 
 TRACED_OPTIONS = options_with(Role.TRACED)

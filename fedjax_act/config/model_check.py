@@ -11,15 +11,15 @@ import numpy as np
 from fedjax_act.config.builders import build_algorithm, build_network, build_rule
 from fedjax_act.config.checks import is_run_metric
 from fedjax_act.config.hyperparameters import hyperparameters_of
-from fedjax_act.config.model_trial import Behaviour, refuse_still_statistics, try_model
+from fedjax_act.config.model_trial import Behaviour, check_soundness, check_statistics, try_model
 from fedjax_act.config.options import Config, flag_of
 from fedjax_act.config.stages import NONE
 from fedjax_act.config.user_code import UserCode, blamed_on, is_reference
 from fedjax_act.data.clients import Clients
 from fedjax_act.errors import InputError
-from fedjax_act.federated.algorithm import tables_of
+from fedjax_act.federated.algorithm import State, tables_of
 from fedjax_act.federated.classifier import classifier
-from fedjax_act.federated.freezing import split_frozen
+from fedjax_act.federated.freezing import frozen_by
 from fedjax_act.federated.rule import overrides
 from fedjax_act.nn.conv.native.build import kernel_choice
 from fedjax_act.nn.cost import Cost, count_cost
@@ -30,12 +30,15 @@ from fedjax_act.trees import PyTree, count_bytes
 Shape = tuple[int, ...]
 _NORMS = {"BatchNorm": "bn", "GroupNorm": "gn", "InstanceNorm": "gn"}
 _NORMS |= {"LayerNorm": "ln", "RMSNorm": "ln"}
-_LAYER_OPTIONS = ("gn_groups", "noise", "noise_variance", "noise_mode", "noise_draw")
-_MODEL_OPTIONS = ("model", "model_args", "width", "norm", "pn_form")
+_LAYER_OPTIONS = ("gn_groups", "noise", "noise_variance", "noise_mode")
+_MODEL_OPTIONS = ("model", "model_args", "width", "norm", "pn_form", "noise_draw")
+_NETWORK_OPTIONS = ("act", "gelu", "resnet_act", "precision", "batch_size", "gn_groups", "noise")
+_NETWORK_OPTIONS += ("noise_mode",)
 _METHOD_OPTIONS = ("algorithm", "algorithm_args", "optimizer", "keep_momentum", "freeze")
+_METHOD_OPTIONS += ("compression", "error_feedback")
 _STACK_OPTIONS = ("attack", "attackers", "robust", "robust_attackers", "bucket_size")
 _STACK_OPTIONS += ("clients", "participation")
-_OWN_PARTS = ("algorithm", "optimizer", "attack", "robust", "compression")
+METHOD_PARTS = ("algorithm", "optimizer", "attack", "robust", "compression")
 
 
 class MethodTraits(NamedTuple):
@@ -59,14 +62,52 @@ def model_shapes(config: Config, image: Shape, classes: int, code: UserCode) -> 
 
 def method_traits(config: Config, image: Shape, classes: int, code: UserCode) -> MethodTraits:
     """This also refuses a rule or an optimiser that cannot train."""
+    return code.remembered(_try_method, method_alone(config), image, classes)
+
+
+def network_alone(config: Config) -> Config:
+    """Returns a config with only the options that a network's code can see."""
+    return replace(_model_alone(config), **{n: getattr(config, n) for n in _NETWORK_OPTIONS})
+
+
+def method_alone(config: Config) -> Config:
+    """Returns a config with only the options that decide the shapes of a round's state."""
     options = {name: getattr(config, name) for name in _METHOD_OPTIONS}
-    if is_reference(config.algorithm):
+    if any(is_reference(getattr(config, name)) for name in METHOD_PARTS):
         options["batch_size"] = config.batch_size
-    options |= {name: getattr(config, name) for name in ("compression", "error_feedback")}
     if config.attack != NONE or config.robust != NONE:
         options |= {name: getattr(config, name) for name in _STACK_OPTIONS}
-    bare = replace(_model_alone(config), momentum=0.5 * bool(config.momentum), **options)
-    return code.remembered(_try_method, bare, image, classes)
+    return replace(_model_alone(config), momentum=0.5 * bool(config.momentum), **options)
+
+
+def network_of(config: Config, image: Shape, classes: int, code: UserCode) -> nn.Module:
+    return build_network(config, hyperparameters_of(config), image, classes, code)
+
+
+def blank_samples(count: int, image: Shape) -> PyTree:
+    x = jnp.zeros((count, *image), jnp.uint8 if image[1:] else float)
+    return {"x": x, "y": jnp.zeros(count, jnp.int32)}
+
+
+def trial_round(config: Config, image: Shape, classes: int, code: UserCode) -> tuple[Any, Any]:
+    """Returns `start(variables)` and `train(state, data)`, on as few clients as the stages need.
+
+    `train` gives the next state, the round's report, and the first client's own model.
+    """
+    loss = classifier(network_of(config, image, classes, code))
+    hyperparameters = hyperparameters_of(config)
+    algorithm = build_algorithm(config, hyperparameters, loss, code, classes, client_chunk=1)
+    size = _trial_clients(config)
+
+    def start(variables: PyTree) -> State:
+        return algorithm.init(jax.random.key(0), variables, clients=size)
+
+    def train(state: State, data: PyTree) -> PyTree:
+        cohort = Clients.from_indices([range(config.batch_size)] * size).cohort(np.arange(size))
+        state, info = algorithm.step(state, data, cohort)
+        return state, info, algorithm.personal(state, 0)
+
+    return start, train
 
 
 def check_activation(reference: str, code: UserCode) -> None:
@@ -90,19 +131,21 @@ def settle_user_model(config: Config, image: Shape, classes: int, code: UserCode
     behaviour = code.remembered(_try_model, bare, image, classes)
     with blamed_on("--model", config.model):
         if not config.init:  # Pretrained statistics may be meant to stay.
-            refuse_still_statistics(behaviour)
-    code.doubts |= {f"--model {config.model}: {doubt}": None for doubt in behaviour.doubts}
+            check_statistics(behaviour, config.lenient)
+        if not config.lenient:
+            check_soundness(behaviour)
     found = _own_norm(bare, behaviour)
-    form_given = config.pn_form != Config.pn_form
-    for flag, name, asked, own in (
-        ("--act", "act", config.act, Config.act),
-        ("--width", "width", config.width, None),
-        ("--precision", "dtype", config.precision, Config.precision),
-        ("--norm", "norm", config.norm or found.norm, found.norm),
-        ("--pn-form", "norm", config.pn_form, found.pn_form if form_given else config.pn_form),
-        *((flag_of(n), "norm", getattr(config, n), getattr(Config, n)) for n in _LAYER_OPTIONS),
-    ):
-        if asked != own and name not in takes:
+    ignored = [
+        ("--act", "act", config.act, [Config.act]),
+        ("--width", "width", config.width, [None]),
+        ("--precision", "dtype", config.precision, [Config.precision]),
+        ("--norm", "norm", config.norm, [None, found.norm]),
+        ("--pn-form", "norm", config.pn_form, ["projected", found.pn_form]),
+        ("--noise-draw", "norm", config.noise_draw, ["batch", found.noise_draw]),
+        *((flag_of(n), "norm", getattr(config, n), [getattr(Config, n)]) for n in _LAYER_OPTIONS),
+    ]
+    for flag, name, asked, harmless in ignored:
+        if asked not in harmless and name not in takes:
             raise InputError(
                 f"{flag}={asked} would change nothing: {config.model} takes no argument `{name}`. "
                 "Give it one, or leave the flag out."
@@ -114,7 +157,11 @@ def settle_user_model(config: Config, image: Shape, classes: int, code: UserCode
         )
     # A model that takes `norm` is always given one, so its own layers say nothing of the flag.
     norm = (config.norm or "none") if "norm" in takes else found.norm
-    return replace(config, norm=norm, pn_form=found.pn_form)
+    config = replace(config, norm=norm, pn_form=found.pn_form)
+    if config.lenient:
+        return config
+    standardize = config.standardize and not behaviour.reads_ids
+    return replace(config, noise_draw=found.noise_draw, standardize=standardize)
 
 
 def _model_alone(config: Config) -> Config:
@@ -123,42 +170,30 @@ def _model_alone(config: Config) -> Config:
     return Config(act=act, **{name: getattr(config, name) for name in _MODEL_OPTIONS})
 
 
-def _network(config: Config, image: Shape, classes: int, code: UserCode) -> nn.Module:
-    return build_network(config, hyperparameters_of(config), image, classes, code)
+def _trial_clients(config: Config) -> int:
+    return config.cohort_size if config.robust != NONE or config.attack != NONE else 1
 
 
 def _cost_and_shapes(
     config: Config, image: Shape, classes: int, code: UserCode
 ) -> tuple[Cost, PyTree]:
-    return count_cost(_network(config, image, classes, code), image)
+    return count_cost(network_of(config, image, classes, code), image)
 
 
 def _try_method(config: Config, image: Shape, classes: int, code: UserCode) -> MethodTraits:
-    hyperparameters, model = hyperparameters_of(config), _network(config, image, classes, code)
-    rule = build_rule(config, hyperparameters, code)
-    algorithm = build_algorithm(config, hyperparameters, classifier(model), code, classes)
+    rule = build_rule(config, hyperparameters_of(config), code)
+    start, train = trial_round(config, image, classes, code)
     variables = model_shapes(config, image, classes, code)
     with blamed_on("--freeze", " ".join(config.freeze)):
-        trained = split_frozen(variables, config.freeze)[0]
-
-    def train_round(state: Any) -> PyTree:
-        count = config.batch_size
-        data = {
-            "x": jnp.zeros((count, *image), jnp.uint8 if image[1:] else float),
-            "y": jnp.zeros(count, jnp.int32),
-        }
-        cohort = Clients.from_indices([range(count)] * size).cohort(np.arange(size))
-        return algorithm.step(state, data, cohort)
-
+        trained = frozen_by(variables, config.freeze).inside(variables)
     stages = [name for name in ("robust", "attack") if getattr(config, name) != NONE]
-    tried = [name for name in _OWN_PARTS if is_reference(getattr(config, name))] + stages
-    blamed, size, stack_bytes = [*tried, "algorithm"][0], config.cohort_size if stages else 1, 0
+    tried = [name for name in METHOD_PARTS if is_reference(getattr(config, name))] + stages
+    blamed, size, stack_bytes = [*tried, "algorithm"][0], _trial_clients(config), 0
     with blamed_on(flag_of(blamed), getattr(config, blamed)), kernel_choice("jax"):
-        state = jax.eval_shape(
-            lambda v: algorithm.init(jax.random.key(0), v, clients=size), variables
-        )
+        state = jax.eval_shape(start, variables)
         if tried:
-            after, info = jax.eval_shape(train_round, state)
+            data = jax.eval_shape(lambda: blank_samples(config.batch_size, image))
+            after, info, _ = jax.eval_shape(train, state, data)
             stack_bytes = info.stack_bytes
             if (first := _types(state.server_memory)) != (later := _types(after.server_memory)):
                 raise InputError(f"its server_memory starts as {first}, and becomes {later}.")
@@ -167,7 +202,7 @@ def _try_method(config: Config, image: Shape, classes: int, code: UserCode) -> M
     on_server = state.server_optimizer_state, state.server_memory, state.server_stage_state
     return MethodTraits(
         trained_parameters=sum(leaf.size for leaf in jax.tree.leaves(trained["params"])),
-        server_bytes=count_bytes((state.variables, on_server)),
+        server_bytes=count_bytes((state.variables, state.tested_variables, on_server)),
         client_bytes=count_bytes(tables_of(state)) // size,
         stack_bytes=stack_bytes,
         personal=overrides(rule, "personalize"),
@@ -180,7 +215,7 @@ def _types(tree: PyTree) -> str:
 
 
 def _try_model(config: Config, image: Shape, classes: int, code: UserCode) -> Behaviour:
-    model = _network(config, image, classes, code)
+    model = network_of(config, image, classes, code)
     with blamed_on("--model", config.model):
         return try_model(model, image, classes)
 
@@ -190,10 +225,12 @@ def _own_norm(config: Config, behaviour: Behaviour) -> Config:
     layers = behaviour.layers
     if population := [layer for layer in layers if isinstance(layer, PopulationNorm)]:
         forms = [layer.form for layer in population]
+        noisy = [layer for layer in population if layer.is_noisy()]
         return replace(
             config,
-            norm="npn" if any(layer.is_noisy() for layer in population) else "pn",
+            norm="npn" if noisy else "pn",
             pn_form="projected" if "projected" in forms else forms[0],
+            noise_draw=next((layer.noise_draw for layer in noisy), config.noise_draw),
         )
     kinds = {kind.__name__ for layer in layers for kind in type(layer).__mro__}
     kinds |= {layer.kind for layer in layers if isinstance(layer, Trace)}

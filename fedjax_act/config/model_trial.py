@@ -1,6 +1,8 @@
 """Running a user's model on made-up samples, to see what it really does."""
 
+import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax.errors import InvalidRngError, ModifyScopeVariableError
 
+from fedjax_act.data.sources.labels import some
 from fedjax_act.errors import InputError
 from fedjax_act.federated.classifier import training_output
 from fedjax_act.nn.adapter import apply, around_layers, initialize
 from fedjax_act.nn.conv.native.build import kernel_choice
 from fedjax_act.nn.nnx import Trace
+from fedjax_act.tracing import Program, reads_as_indices, trace
 from fedjax_act.trees import PyTree, leaf_paths
 
 _SAMPLES, _REAL = 6, 4
@@ -26,12 +30,15 @@ class Behaviour:
     layers: list[nn.Module]
     has_statistics: bool
     is_random: bool  # in training
-    still_statistics: bool  # whether it has batch statistics, and training moves none
-    doubts: list[str]
+    still_layers: list[str]  # those whose batch statistics training does not move
+    moves_statistics: bool
+    reads_ids: bool  # whether it takes its input for whole numbers, as an embedding does
+    faults: list[str]  # It would train in spite of these, and give a wrong result.
 
 
 def try_model(model: nn.Module, shape: tuple[int, ...], classes: int) -> Behaviour:
     """Refuses a model that would train or test in the wrong mode."""
+    reads_ids = _reads_ids(model, shape)
     layers: list[nn.Module] = []
     dropped: list[bool] = []
 
@@ -69,18 +76,20 @@ def try_model(model: nn.Module, shape: tuple[int, ...], classes: int) -> Behavio
     still = [
         path for path, has in zip(leaf_paths(moved), jax.tree.leaves(moved), strict=True) if not has
     ]
-    still_layers = list(dict.fromkeys("/".join(path[:-1]) for path in still))
-    doubts = [f"training does not move the statistics of {', '.join(still_layers[:3])}."] * bool(
-        still
-    )
+    faults = []
+    if reads_ids and len(shape) > 1:
+        faults.append(
+            "it takes its input for whole numbers, and the data was read as images, whose pixels "
+            f"reach it scaled. Read it as rows, with --sample-shape={math.prod(shape)}."
+        )
     if np.abs(shaken).max() <= 1 and np.ptp(shaken) > 0:
         last = "softmax" if np.allclose(tested.sum(1), 1, atol=0.02) else "a sigmoid or the like"
-        doubts.append(
-            f"it seems to end in {last}. The loss takes logits and applies softmax itself, so "
-            "this learns slowly. Return the last layer's output as it is."
+        faults.append(
+            f"it ends in {last}. The loss takes logits and applies softmax itself, so "
+            "it would barely learn. Return the last layer's output as it is."
         )
     if _differ(trained[0, :_REAL], trained[2, :_REAL]):
-        doubts.append(
+        faults.append(
             "it pools over a batch, and counts the padding of a client's last one. Give its "
             "__call__ an argument `mask`, which marks the real samples, or use Flax's BatchNorm."
         )
@@ -88,17 +97,42 @@ def try_model(model: nn.Module, shape: tuple[int, ...], classes: int) -> Behavio
         layers=layers,
         has_statistics=bool(jax.tree.leaves(moved)),
         is_random=any(dropped) or _differ(trained[0], trained[1]),
-        still_statistics=bool(still) and not any(jax.tree.leaves(moved)),
-        doubts=doubts,
+        still_layers=list(dict.fromkeys("/".join(path[:-1]) for path in still)),
+        moves_statistics=any(jax.tree.leaves(moved)),
+        reads_ids=reads_ids,
+        faults=faults,
     )
 
 
-def refuse_still_statistics(behaviour: Behaviour) -> None:
-    if behaviour.still_statistics:
+def check_statistics(behaviour: Behaviour, lenient: bool) -> None:
+    if behaviour.still_layers and not (lenient and behaviour.moves_statistics):
         raise InputError(
-            "its batch statistics do not move in training, so they would stay 0 and 1. "
-            + _GIVE_MODE
+            f"its batch statistics do not move in training, in {some(behaviour.still_layers)}, so "
+            f"they would stay 0 and 1. {_GIVE_MODE}"
         )
+
+
+def check_soundness(behaviour: Behaviour) -> None:
+    if behaviour.faults:
+        raise InputError(behaviour.faults[0])
+
+
+def _reads_ids(model: nn.Module, shape: tuple[int, ...]) -> bool:
+    def test(x: jax.Array) -> jax.Array:
+        return apply(model, initialize(model, jax.random.key(0), x), x)
+
+    def traced(dtype: Any) -> Program | None:
+        with kernel_choice("jax"), suppress(Exception):  # The trial that follows names the cause.
+            return trace(test, jax.ShapeDtypeStruct((_SAMPLES, *shape), dtype))
+
+    if on_floats := traced(jnp.float32):
+        return reads_as_indices(on_floats, on_floats.inputs[0])
+    if traced(jnp.int32):
+        raise InputError(
+            "it needs integers, and a run holds all samples as floats. Begin its __call__ with "
+            "x = x.astype(int). It then gets whole numbers as they are, with no scaling."
+        )
+    return False
 
 
 def _test(model: nn.Module, variables: PyTree, batches: jax.Array, classes: int) -> jax.Array:

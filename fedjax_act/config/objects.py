@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import reduce
 from typing import Any
@@ -14,8 +14,7 @@ from fedjax_act.config.algorithms import ALGORITHMS
 from fedjax_act.config.arguments import check_arguments, parameters_of
 from fedjax_act.config.fingerprint import fingerprint
 from fedjax_act.config.user_code import UNNAMED, UserCode
-from fedjax_act.data.dataset import checksum
-from fedjax_act.data.sources.in_memory import as_dataset, memory_name
+from fedjax_act.data.sources.in_memory import hold
 from fedjax_act.errors import InputError
 from fedjax_act.federated.rule import Rule
 from fedjax_act.federated.transforms.transform import Aggregator, Attack, Transform
@@ -30,29 +29,26 @@ _INSTANCES = {
     "act": (),
     "model": nn.Module,
     "algorithm": Rule,
-    "optimizer": optax.GradientTransformation,
+    "optimizer": optax.GradientTransformation | optax.MultiSteps,
     "attack": Attack,
     "robust": Aggregator,
     "compression": Transform,
 }
 
 
-def name_object(
-    option: str, value: Any, code: UserCode, notify: Callable[[str], None]
-) -> dict[str, Any]:
+def name_object(option: str, value: Any, code: UserCode) -> dict[str, Any]:
     """The options that stand for `value`, which `code` can find from then on."""
     if option not in (*_INSTANCES, "dataset") or isinstance(value, str | int | float | None):
         return {option: value}
     if option == "dataset":
         if hasattr(value, "__fspath__"):
             return {option: value}
-        dataset = as_dataset(value, notify)
-        code.objects[name := memory_name(checksum(dataset))] = dataset
+        name, code.objects[name] = hold(value)
         return {option: name}
     if not (callable(value) or isinstance(value, _INSTANCES[option])):
         return {option: value}  # The option's own check refuses it.
     if isinstance(value, Rule) and (arguments := _arguments_that_remake(value)) is not None:
-        named = name_object(option, type(value), code, notify)
+        named = name_object(option, type(value), code)
         return named | {"algorithm_args": arguments}
     if known := _built_in_name(option, value):
         return {option: known}
@@ -61,12 +57,10 @@ def name_object(
     return {option: reference}
 
 
-def name_objects(
-    given: Mapping[str, Any], code: UserCode, notify: Callable[[str], None]
-) -> dict[str, Any]:
+def name_objects(given: Mapping[str, Any], code: UserCode) -> dict[str, Any]:
     named = dict(given)
     for option, value in given.items():
-        found = name_object(option, value, code, notify)
+        found = name_object(option, value, code)
         if option == "algorithm" and "algorithm_args" in found:
             more = check_arguments("algorithm_args", given.get("algorithm_args", {}))
             found["algorithm_args"] |= more

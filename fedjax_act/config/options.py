@@ -24,6 +24,7 @@ from fedjax_act.data.sources.registry import (
     check_source,
     source_of,
 )
+from fedjax_act.data.sources.stated import check_classes, check_input_range
 from fedjax_act.errors import InputError
 from fedjax_act.federated.aggregation import AGGREGATIONS
 from fedjax_act.nn.activations import ACTIVATIONS
@@ -102,8 +103,8 @@ def flag_of(name: str) -> str:
 class Config:
     """The defaults are the activation paper's protocol.
 
-    A `config.json` that lacks an option gets its default, so a new option's default must be
-    the behaviour from before it existed.
+    A `config.json` that lacks an option gets its default. Where that is not the behaviour from
+    before the option existed, `storage/migration.py` gives earlier runs the value that is.
     """
 
     act: str = _choice_or_own("relu", ACTIVATIONS, "The activation")
@@ -168,14 +169,40 @@ class Config:
     label_column: str | None = _column("labels")
     client_column: str | None = _column("clients")
     split_column: str | None = _column("splits")
+    classes: tuple[str, ...] = option(
+        (), check_classes, "The classes' names, or their number. A private run must be told them."
+    )
+    input_range: tuple[float, ...] = option(
+        (),
+        check_input_range,
+        "LOW HIGH of the pixels or features, or a pair for each feature, for a private run.",
+    )
+    lenient: bool = option(
+        False,
+        checks.switch,
+        "Take doubtful data and models as they are, as the runs of formats 1 and 2 did.",
+        Role.NEUTRAL,
+    )
     validation: float = option(
         0.0,
         checks.below_one,
         "The share of training data to validate on, if the data brings no such split.",
     )
     standardize: bool = option(True, checks.switch, "Give each channel mean 0 and deviation 1.")
-    crop_padding: int = option(4, checks.whole(0), "Pixels of padding before the random crop.")
-    flip: bool = option(True, checks.switch, "Mirror half of the training images.")
+    input_mean: tuple[float, ...] = option(
+        (), checks.numbers(checks.finite), "Each channel's mean. Left out: --init's, or the data's."
+    )
+    input_deviation: tuple[float, ...] = option(
+        (), checks.numbers(checks.positive), "Each channel's deviation, with --input-mean."
+    )
+    crop_padding: int | None = option(
+        None,
+        checks.optional(checks.whole(0)),
+        "Pixels of padding before the random crop. None: 4 for CIFAR, else 0.",
+    )
+    flip: bool | None = option(
+        None, checks.optional(checks.switch), "Mirror half of the images. Left out: for CIFAR only."
+    )
     deviations: str = _choice(
         "training-set", ("training-set", "released-code"), "What standardises CIFAR-10's channels"
     )
@@ -185,7 +212,8 @@ class Config:
     partition: str = option(
         "dirichlet",
         check_partition,
-        f"How the data is divided: {', '.join(PARTITIONS)}, or as a .json file says.",
+        f"How the data is divided: {', '.join(PARTITIONS)}, or as a .json file says. Left out: "
+        "natural, where the data names its clients.",
     )
     alpha: float = option(
         0.1,
@@ -221,6 +249,11 @@ class Config:
     server_epsilon: float = _traced(
         1e-3, checks.positive, _for_owners("server_epsilon", "The adaptivity")
     )
+    server_bias_correction: bool = option(
+        False,
+        checks.switch,
+        _for_owners("server_bias_correction", "Use optax's optimiser, and not the paper's"),
+    )
     drop_diverged: bool = option(
         False, checks.switch, "Leave out clients that are not finite, instead of ending the run."
     )
@@ -241,11 +274,19 @@ class Config:
         checks.optional(checks.positive),
         "An upload's largest norm. None: 1 with noise, else no limit.",
     )
-    dp_delta: float = option(
-        1e-5,
-        checks.number("from 1e-10 to below 1", lambda value: 1e-10 <= value < 1),
-        "The chance that epsilon's bound fails.",
+    dp_delta: float | None = option(
+        None,
+        checks.optional(checks.number("from 1e-10 to below 1", lambda value: 1e-10 <= value < 1)),
+        "The chance that epsilon's bound fails. None: 1e-5, or 0.1 / the population if less.",
         Role.HOST,
+    )
+    dp_seed: int | None = option(
+        None,
+        checks.optional(checks.whole(0)),
+        "Draw the noise and the cohorts from this, so that they repeat. Epsilon is then simulated.",
+    )
+    public_data: bool = option(
+        False, checks.switch, "Only simulate privacy, as on a named set: your data is no secret."
     )
     dp_noise_cohort: int | None = option(
         None, checks.optional(checks.whole()), "Simulate the smaller noise of a cohort this large."
@@ -268,7 +309,7 @@ class Config:
     robust_attackers: int | None = option(
         None,
         checks.optional(checks.whole(0)),
-        _for_owners("robust_attackers", "The attackers to expect in a round; None is their mean"),
+        _for_owners("robust_attackers", "The attackers to expect in a round; None is a bound"),
     )
     robust_radius: float | None = _traced(
         None,
@@ -319,7 +360,11 @@ class Config:
         0, checks.whole(0), "Decides the split, weights, cohorts and batches.", Role.HOST
     )
 
-    pn_form: str = _choice("projected", FORMS, "How PN's mu and gamma are learnt")
+    pn_form: str | None = option(
+        None,
+        checks.optional(checks.one_of(FORMS)),
+        f"How PN's mu and gamma are learnt: {', '.join(FORMS)}. Left out: by the batch's size.",
+    )
     pn_weight: float = _traced(0.01, checks.not_negative, "Scales PN's multiplier terms.")
     pn_rho: float = _traced(0.01, checks.not_negative, "Scales half of PN's squared residuals.")
     population_lr: float = _traced(
@@ -332,7 +377,11 @@ class Config:
     noise: str = _choice("gaussian", NOISES, "NPN's noise")
     noise_variance: float = _traced(0.1, checks.not_negative, "The variance of NPN's noise.")
     noise_mode: str = _choice("multiply", NOISE_MODES, "How NPN's noise meets mu and gamma")
-    noise_draw: str = _choice("batch", NOISE_DRAWS, "What gets a draw of NPN's noise")
+    noise_draw: str | None = option(
+        None,
+        checks.optional(checks.one_of(NOISE_DRAWS)),
+        f"What gets a draw of NPN's noise: {', '.join(NOISE_DRAWS)}. Left out: each image.",
+    )
 
     eval_every: int = option(
         1, checks.whole(), "Rounds between tests; the last is always tested.", Role.HOST
@@ -388,6 +437,8 @@ class Config:
                 f"--data-dir holds a named data set's files, but --dataset is {self.dataset}. "
                 "Add --dataset=cifar10 or another name, or leave --data-dir out."
             )
+        if len(self.input_mean) != len(self.input_deviation):
+            raise InputError("--input-mean and --input-deviation each need a value for a channel.")
         self.method.check(self)
         if self.algorithm_args and not is_reference(self.algorithm):
             self._check_built_in_arguments()
@@ -435,7 +486,8 @@ class Config:
     @property
     def reading(self) -> tuple[tuple[str, Any], ...]:
         """The options that, with `dataset`, decide the data."""
-        return tuple((n, getattr(self, n)) for n in (*SOURCE_OPTIONS, "image_size", "validation"))
+        names = (*SOURCE_OPTIONS, "image_size", "validation", "classes", "input_range", "lenient")
+        return (*((name, getattr(self, name)) for name in names), ("private", self.reads_privately))
 
     @property
     def has_natural_clients(self) -> bool:
@@ -459,6 +511,21 @@ class Config:
     @property
     def is_private(self) -> bool:
         return bool(self.dp_noise or self.dp_epsilon)
+
+    @property
+    def reads_privately(self) -> bool:
+        """Whether what the run publishes may depend on the data only through the noisy sums."""
+        return self.is_private and not (self.public_data or self.source.is_public)
+
+    @property
+    def has_secret(self) -> bool:
+        """Whether the noise and the cohorts follow a secret, and not a seed."""
+        return self.reads_privately and self.dp_seed is None
+
+    @property
+    def simulates_privacy(self) -> bool:
+        """Whether it has an epsilon that is no guarantee for this run's own weights."""
+        return self.is_private and (not self.has_secret or self.dp_noise_cohort is not None)
 
     @property
     def uses_pn(self) -> bool:

@@ -8,18 +8,23 @@ from fedjax_act.config.algorithms import method_of
 from fedjax_act.config.arguments import ARGUMENTS_OF
 from fedjax_act.config.options import Config, flag_of
 from fedjax_act.config.settle import FOLLOWERS
+from fedjax_act.config.stages import usual_delta
 from fedjax_act.config.user_code import is_same_code
-from fedjax_act.data.dataset import Dataset
 from fedjax_act.data.sources.registry import source_of
 from fedjax_act.errors import InputError
-from fedjax_act.nn.models.registry import MODELS
 
 _SUPPLEMENT = Config(model="vgg16", lr_milestones=(100, 150))
 # The supplement names no federation. A client must hold more than one batch.
 _LARGE_BATCH = replace(
     _SUPPLEMENT, norm="npn", batch_size=2048, lr=0.1, clients=10, participation=1, alpha=1
 )
-_KIND_OF_NOISE = ("norm", "pn_form", "noise_mode", "noise_draw")
+
+DEFAULT_PRESET = "clipped"
+# What the source of --init may record, and its weights depend on.
+INIT_OPTIONS = (
+    *("model", "model_args", "act", "gelu", "resnet_act", "width", "norm", "gn_groups", "pn_form"),
+    *("standardize", "input_mean", "input_deviation"),
+)
 
 PRESETS = {
     "paper": Config(),
@@ -32,9 +37,8 @@ PRESETS = {
         deviations="released-code",
     ),
     "small-batch": replace(_SUPPLEMENT, norm="pn", batch_size=8),
-    # The scaled form is the one whose gradient can be summed over pieces of a batch.
-    "large-batch": replace(_LARGE_BATCH, pn_form="scaled"),
-    "npn": replace(_LARGE_BATCH, pn_form="projected", noise_draw="image"),
+    "large-batch": _LARGE_BATCH,
+    "npn": _LARGE_BATCH,
     "niid-bench": Config(
         dataset="fashion_mnist",
         model="lenet",
@@ -91,31 +95,31 @@ def amend(saved: Config, **options: Any) -> Config:
     freed = [name for name, follow in FOLLOWERS.items() if getattr(saved, name) == follow(saved)]
     if not source_of(options.get("dataset", saved.dataset)).takes_data_dir:
         freed.append("data_dir")
+    if saved.dp_delta == usual_delta(saved):
+        freed.append("dp_delta")
     if saved.dp_epsilon or "dp_epsilon" in options:  # A new run finds the noise for its budget.
         freed.append("dp_noise")
     freed += ["dp_epsilon"] * ("dp_noise" in options)
     return replace(saved, **dict.fromkeys(freed) | options)
 
 
-def known_troubles(config: Config) -> list[str]:
-    """What to warn of before a run with a recipe that has been seen to fail."""
-    failed = PRESETS["large-batch"]
-    same_kind = all(getattr(config, n) == getattr(failed, n) for n in _KIND_OF_NOISE)
-    if same_kind and config.lr >= failed.lr and config.noise_variance >= failed.noise_variance:
-        return [
-            "NPN is known to collapse with this recipe, which is the preset large-batch's: the "
-            "scaled form with one draw of noise for a batch, at this rate and variance. "
-            "--preset=npn has one that trains."
-        ]
-    return []
+def repeat(saved: Config, named: Collection[str], **options: Any) -> tuple[Config, set[str]]:
+    """Returns a new run's config from a file that has the `named` options, and those chosen.
 
-
-def with_model_for(dataset: Dataset, config: Config, given: Collection[str]) -> Config:
-    """A preset's network gives way to `mlp` where the data has features."""
-    if not dataset.has_features or "model" in given or config.model not in MODELS:
-        return config
-    kept = {name: getattr(config, name) for name in FOLLOWERS if name in given}
-    return amend(config, model="mlp", model_args=config.model_args, **kept)
+    What the saved run only took from its data or its first weights goes with those.
+    """
+    open_again = set()
+    if "dataset" in options:
+        open_again |= {"model", "lenient", "public_data"}
+        if saved.partition in (Config.partition, "natural"):
+            open_again.add("partition")
+    if "model" in options:
+        open_again.add("lenient")
+    if "init" in options:
+        open_again.update(INIT_OPTIONS)
+    usual = ("lenient", "public_data", "partition", "input_mean", "input_deviation")
+    reset = {name: getattr(Config, name) for name in usual if name in open_again}
+    return amend(saved, **reset | options), set(named) - open_again | set(options)
 
 
 def _routed(algorithm: str, options: dict[str, Any]) -> dict[str, Any]:

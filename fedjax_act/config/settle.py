@@ -12,17 +12,25 @@ from fedjax_act.config.partitions import PARTITIONS
 from fedjax_act.config.stages import settle_stages
 from fedjax_act.config.user_code import UserCode, is_reference
 from fedjax_act.data.dataset import Dataset
+from fedjax_act.data.sources.registry import is_cifar
 from fedjax_act.errors import InputError
 from fedjax_act.nn.models.registry import MODELS
 
 _PN_CLIP_NORM = 2.0
-# What an option that is None becomes. In order: each may use those before it.
+# What an option that is None becomes. The others may use the normalisation.
 FOLLOWERS: dict[str, Callable[[Config], Any]] = {
     "width": lambda config: MODELS[config.model].family.width if config.model in MODELS else None,
     "norm": lambda config: MODELS[config.model].own_norm if config.model in MODELS else None,
     "clip_norm": lambda config: config.norm and (_PN_CLIP_NORM if config.uses_pn else 0.0),
     "server_lr": lambda config: config.method.server_lr,
     "dp_clip": lambda config: 1.0 if config.is_private else None,
+    "crop_padding": lambda config: 4 if is_cifar(config.dataset) else 0,
+    "flip": lambda config: is_cifar(config.dataset),
+    # One image says nothing of the population, so the projected form has nothing to work with.
+    "pn_form": lambda config: (
+        "scaled" if config.uses_pn and config.batch_size == 1 else "projected"
+    ),
+    "noise_draw": lambda config: "image" if config.norm == "npn" else "batch",
 }
 
 
@@ -30,7 +38,7 @@ def settle(config: Config, dataset: Dataset, code: UserCode) -> Config:
     """The config as its run records it. Nothing changes an option after this."""
     image, classes = dataset.train["x"].shape[1:], len(dataset.class_names)
     code.checksums(config)
-    config = _settle_input(config, image)
+    config = _settle_input(resolve(config), image)
     if is_reference(config.act):
         code.remembered(check_activation, config.act)
     if is_reference(config.model):
@@ -38,14 +46,16 @@ def settle(config: Config, dataset: Dataset, code: UserCode) -> Config:
     if is_reference(config.algorithm):
         parameters = code.parameters("algorithm", config.algorithm)
         config = replace(config, algorithm_args=with_defaults(config.algorithm_args, parameters))
-    return settle_stages(_settle_clients(resolve(config), dataset, code), classes, code)
+    config = _settle_clients(resolve(config), dataset, code)
+    _check_scaling(config, image)
+    return settle_stages(config, classes, code)
 
 
 def resolve(config: Config) -> Config:
     """The part of `settle` that needs no data and imports no code, so a report can use it."""
-    for name, follow in FOLLOWERS.items():
-        if getattr(config, name) is None:
-            config = replace(config, **{name: follow(config)})
+    for names in (["norm"], FOLLOWERS):
+        if found := {n: FOLLOWERS[n](config) for n in names if getattr(config, n) is None}:
+            config = replace(config, **found)
     if config.norm == "fixbn" and config.fixbn_round is None:
         # It is no follower, so a run that is given more rounds keeps it.
         config = replace(config, fixbn_round=math.ceil(config.rounds / 2))
@@ -60,6 +70,12 @@ def resolve(config: Config) -> Config:
 
 def _settle_clients(config: Config, dataset: Dataset, code: UserCode) -> Config:
     """With the data's own number of clients, where it has them. Refuses an impossible split."""
+    if config.reads_privately and "client" in dataset.train and not config.has_natural_clients:
+        cause = "--algorithm=centralized" if config.method.centralized else "--partition"
+        raise InputError(
+            f"{config.dataset} names its clients, and {cause} would mix their samples, so epsilon "
+            "would cover none of them. Leave that out."
+        )
     if config.has_split_file:
         return replace(
             config, clients=len(code.split_file(config.partition).clients(dataset).sizes)
@@ -82,6 +98,25 @@ def _settle_clients(config: Config, dataset: Dataset, code: UserCode) -> Config:
     return config
 
 
+def _check_scaling(config: Config, shape: tuple[int, ...]) -> None:
+    if not config.standardize:
+        return
+    if config.input_mean:
+        *sides, channels = shape
+        is_grey = bool(sides) and channels == 1  # It is taken as equal channels.
+        if len(config.input_mean) not in (1, channels) and not is_grey:
+            raise InputError(
+                f"--input-mean has {len(config.input_mean)} values, and the samples of "
+                f"{config.dataset} have {channels} channels or features. Give one for each."
+            )
+    elif config.reads_privately and len(shape) == 1 and not config.input_range:
+        raise InputError(
+            "A private run may not measure its features, since their mean and deviation are "
+            "exported. Give --input-range=LOW,HIGH from what you know of them, or such a pair for "
+            "each. If they are scaled already, add --no-standardize."
+        )
+
+
 def _settle_input(config: Config, shape: tuple[int, ...]) -> Config:
     """Refuses samples that the model or the augmentation cannot take."""
     side = MODELS[config.model].smallest_side if config.model in MODELS else 0
@@ -98,7 +133,7 @@ def _settle_input(config: Config, shape: tuple[int, ...]) -> Config:
             f"--model={config.model} needs images of at least {side}x{side}, not "
             f"{height}x{width}. Resize them, as --image-size={2 * side} does."
         )
-    if config.crop_padding >= min(height, width):
+    if (config.crop_padding or 0) >= min(height, width):
         raise InputError(
             f"--crop-padding is {config.crop_padding}, which can crop a {height}x{width} image "
             f"away whole. Use --crop-padding={min(height, width) - 1} or less."

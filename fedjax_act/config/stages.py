@@ -15,6 +15,8 @@ from fedjax_act.federated.transforms.privacy import Privacy, clip
 from fedjax_act.federated.transforms.transform import Aggregator, Attack, Transform, chain
 
 NONE = "none"
+_LARGEST_USUAL_DELTA = 1e-5
+_OUTNUMBERED = 1e-4  # the chance that a round has more attackers than its robust rule expects
 _SCALED, _COUNTED = {"scale": "attack_scale"}, {"attackers": "robust_attackers"}
 ATTACKS = {
     NONE: Entry(lambda: None),
@@ -64,8 +66,25 @@ def attacker_count(config: Any) -> int:
     return 0 if config.attack == NONE else usual
 
 
+def expected_attackers(config: Any) -> int:
+    """Returns a number that hardly any cohort exceeds, or else the most that the rule can take.
+
+    One attacker too many in a single round can undo all training, so their mean number won't do.
+    """
+    attackers, cohort = attacker_count(config), config.cohort_size
+    if not attackers:
+        return max(1, cohort // 10)
+    from scipy.stats import hypergeom  # Slow to import.
+
+    bound = int(hypergeom.isf(_OUTNUMBERED, config.clients, attackers, cohort))
+    uploads = math.ceil(cohort / config.bucket_size)
+    most = (uploads - (1 if config.robust == "trimmed-mean" else 3)) // 2
+    # A rule that cannot even take the mean number is refused, for that number.
+    return max(min(bound, most), math.ceil(attackers * cohort / config.clients))
+
+
 def build_stages(
-    config: Any, values: dict[str, Any], classes: int, code: UserCode
+    config: Any, values: dict[str, Any], classes: int, code: UserCode, noise_key: Any = None
 ) -> dict[str, Any]:
     """As `fedavg`'s options. `values` holds the run's options, with the traced ones."""
     stages: dict[str, Any] = {"aggregator": _aggregator(config, values, code)}
@@ -80,6 +99,7 @@ def build_stages(
             cohort=config.cohort_size,
             clients=config.clients,
             noise_cohort=config.dp_noise_cohort,
+            key=noise_key,
         )
     elif config.dp_clip:
         transforms.append(clip(values["dp_clip"]))
@@ -100,6 +120,7 @@ def settle_stages(config: Any, classes: int, code: UserCode) -> Any:
         raise InputError(
             f"{reason}, and --aggregation is {config.aggregation}. Add --aggregation=uniform."
         )
+    config = replace(config, dp_delta=config.dp_delta or usual_delta(config))
     if not config.is_private:
         return config
     if config.robust != NONE:
@@ -115,6 +136,14 @@ def settle_stages(config: Any, classes: int, code: UserCode) -> Any:
     return _settle_noise(config)
 
 
+def usual_delta(config: Any) -> float:
+    """Returns the default of `--dp-delta`. At 1 / population, one client's data may leak whole."""
+    if not config.is_private:
+        return _LARGEST_USUAL_DELTA
+    tenth = float(f"{0.1 / account_of(config)['clients']:.3g}")
+    return max(1e-10, min(_LARGEST_USUAL_DELTA, tenth))
+
+
 def account_of(config: Any) -> dict[str, Any]:
     """The federation whose privacy is accounted for, as `epsilon_spent` takes it."""
     clients = config.dp_noise_cohort and config.dp_population
@@ -128,14 +157,16 @@ def epsilon_after(config: Any, rounds: int) -> float:
 
 def describe_account(config: Any) -> str:
     account = account_of(config)
-    cohort = f"cohorts of {account['cohort']:,} from {account['clients']:,} clients"
+    cohorts = f"Poisson cohorts of {account['cohort']:,} from {account['clients']:,} clients"
     if config.dp_noise_cohort:
-        return f"simulated: the noise of {cohort}, though {config.cohort_size:,} train"
-    return (
-        f"Poisson {cohort}"
-        if account["cohort"] < account["clients"]
-        else "all clients in each round"
-    )
+        return f"simulated: the noise of {cohorts}, though {config.cohort_size:,} train"
+    if account["cohort"] == account["clients"]:
+        cohorts = "all clients in each round"
+    if config.simulates_privacy:
+        return f"simulated, since the noise follows a known seed: {cohorts}"
+    if not (config.has_natural_clients or config.has_split_file):
+        cohorts += ", as the run dealt them out"
+    return f"for the weights and the export alone, and not the rest of the folder: {cohorts}"
 
 
 def _settle_noise(config: Any) -> Any:
@@ -168,14 +199,13 @@ def _attack(config: Any, values: dict[str, Any], classes: int, code: UserCode) -
 
 
 def _aggregator(config: Any, values: dict[str, Any], code: UserCode) -> Aggregator | None:
-    expected = config.robust_attackers
-    if expected is None:
-        drawn = math.ceil(attacker_count(config) * config.cohort_size / config.clients)
-        expected = drawn or max(1, config.cohort_size // 10)
     if is_reference(config.robust):
         aggregator = code.stage("robust", config.robust, Aggregator)
     else:
-        aggregator = ROBUST_RULES[config.robust].build(values | {"robust_attackers": expected})
+        entry = ROBUST_RULES[config.robust]
+        if "attackers" in entry.options and config.robust_attackers is None:
+            values = values | {"robust_attackers": expected_attackers(config)}
+        aggregator = entry.build(values)
     if aggregator is None or config.bucket_size == 1:
         return aggregator
     return robust.bucketed(aggregator, config.bucket_size)

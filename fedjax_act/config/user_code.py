@@ -19,6 +19,7 @@ from fedjax_act.config.arguments import Arguments, check_taken, parameters_of
 from fedjax_act.config.fingerprint import fingerprint, is_library_file
 from fedjax_act.data.partitions.from_file import SplitFile, read_split_file
 from fedjax_act.errors import InputError
+from fedjax_act.federated.optimizers import check_optimizer
 from fedjax_act.federated.rule import Rule
 from fedjax_act.nn.activations import Activation
 from fedjax_act.nn.modes import mode_values
@@ -55,15 +56,13 @@ def is_same_code(saved: str, given: str) -> bool:
 class UserCode:
     """Finds what a config's references name, for one command or one call of the library.
 
-    `objects` holds what Python passed, by the name that the config has for it. `doubts` gathers
-    what trying the code gave reason to warn of.
+    `objects` holds what Python passed, by the name that the config has for it.
     """
 
     def __init__(
         self, objects: dict[str, Any] | None = None, checksums: dict[str, str] | None = None
     ) -> None:
         self.objects, self._checksums = objects or {}, checksums or {}
-        self.doubts: dict[str, None] = {}
         self._known: dict[Hashable, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -86,7 +85,7 @@ class UserCode:
         named = {option: name for option, name in named.items() if is_reference(name)}
         for option, name in named.items():
             if name not in self._checksums:
-                self._checksums[name] = fingerprint(self._find(option, name))[:16]
+                self._checksums[name] = fingerprint(self._find(option, name))
         return {option: self._checksums[name] for option, name in named.items()}
 
     def remembered(self, function: Callable[..., _Result], *arguments: Hashable) -> _Result:
@@ -146,9 +145,7 @@ class UserCode:
         if self.is_ready_made(reference):
             return optax.chain(found, optax.scale(factor))
         with blamed_on("--optimizer", reference):
-            if not isinstance(made := found(rate), optax.GradientTransformation):
-                raise InputError(f"it gives a {type(made).__name__}, not an optax optimiser.")
-        return made
+            return check_optimizer(found(rate) if callable(found) else found)
 
     def stage(self, option: str, reference: str, kind: type, **offered: Any) -> Any:
         """An instance of `kind`, or a function that makes one and may take what is `offered`."""

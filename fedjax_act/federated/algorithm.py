@@ -18,7 +18,8 @@ class State:
     """Everything that passes from one round to the next. It is a pytree.
 
     Attributes:
-        variables: The server's model, after the last good round.
+        variables: The server's model, after the last good round. Clients train from it.
+        tested_variables: The model to test, where the rule names another, and else None.
         round: The number of good rounds so far.
         diverged: Whether a round was not finite. Once it is true, `step` changes nothing.
         key: The random key from which every round's draws are folded.
@@ -40,6 +41,12 @@ class State:
     client_memory: PyTree = None
     server_stage_state: PyTree = None
     client_transform_state: PyTree = None
+    tested_variables: Variables | None = None
+
+    @property
+    def tested(self) -> Variables:
+        """The model to test and to keep. It is `variables`, except under a rule such as FedDyn."""
+        return self.tested_variables or self.variables
 
 
 # The fields with a row for each client.
@@ -63,7 +70,7 @@ class RoundInfo:
         metrics: The numbers that the rule logged, by name.
         senders: The number of clients that took part and hold any sample.
         upload_bytes: What each of them sent, as a plain number, with indices and scales.
-        download_bytes: What each got: the variables that train, and the rule's server memory.
+        download_bytes: What each got: the variables that train, and the rule's broadcast.
         stack_bytes: The size of the cohort's uploads side by side, or 0 if they are only summed.
     """
 

@@ -1,77 +1,98 @@
-"""Training only some of the parameters. The round never sees the others."""
+"""Keeping what does not train out of the round: frozen parameters, and constants."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from fnmatch import fnmatchcase
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jax.typing import ArrayLike
 
-from fedjax_act.data.clients import Cohort
 from fedjax_act.errors import InputError
-from fedjax_act.federated.algorithm import Algorithm, RoundInfo, State
-from fedjax_act.federated.loss import Loss, Variables
+from fedjax_act.federated.constants import stand_in
+from fedjax_act.federated.layers import matching
+from fedjax_act.federated.loss import Loss, LossOutput, Variables, call_loss
 from fedjax_act.trees import PyTree
 
 
-def split_frozen(variables: Variables, patterns: Sequence[str]) -> tuple[Variables, PyTree]:
-    """The variables without the frozen parameters, and those by path.
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Fixed:
+    """The part of a model that no client trains. The loss gets it, and nothing else does.
 
-    A later pattern overrules an earlier one, and one that starts with "!" thaws.
+    Attributes:
+        frozen: The parameters that `freeze` names, nested as in "params". The round lacks them.
+        constants: The round's variables, with None for each one that training changes. The round
+            has stand-ins for the others, since a state's shapes are set before any batch is seen.
     """
+
+    frozen: PyTree = field(default_factory=dict)
+    constants: PyTree = None
+
+    def inside(self, variables: Variables) -> Variables:
+        """Returns the round's variables, given the whole model."""
+        if self.frozen:
+            params, frozen = flatten_dict(variables["params"]), flatten_dict(self.frozen)
+            trained = {path: leaf for path, leaf in params.items() if path not in frozen}
+            variables = {**variables, "params": unflatten_dict(trained)}
+        return self._at_constants(variables, lambda _, constant: stand_in(constant))
+
+    def outside(self, variables: Variables) -> Variables:
+        """Returns the whole model, given the round's variables. A rule may have set a constant."""
+
+        def restored(leaf: jax.Array, constant: jax.Array) -> jax.Array:
+            return jnp.where(leaf == stand_in(constant), constant, leaf.astype(constant.dtype))
+
+        return self._with_frozen(self._at_constants(variables, restored))
+
+    def around(self, loss: Loss) -> Loss:
+        """Returns the loss as a function of the round's variables."""
+
+        def whole_loss(
+            variables: Variables, key: jax.Array, batch: PyTree, mask: jax.Array
+        ) -> LossOutput:
+            whole = self._with_frozen(self._at_constants(variables, lambda _, constant: constant))
+            output = call_loss(loss, whole, key, batch, mask)
+            after = self._at_constants(variables | output.statistics, lambda _, c: stand_in(c))
+            return replace(output, statistics={name: after[name] for name in output.statistics})
+
+        return whole_loss
+
+    def zeroed(self, update: Variables) -> Variables:
+        """Returns an update that leaves the constants as they are."""
+        return self._at_constants(update, lambda _, constant: jnp.zeros_like(stand_in(constant)))
+
+    def sent(self, variables: Variables) -> Variables:
+        """Returns those of the round's variables that travel, with None for the constants."""
+        return self._at_constants(variables, lambda *_: None)
+
+    def _at_constants(self, variables: Variables, change: PyTree) -> Variables:
+        """Puts `change(leaf, constant)` in the place of each constant."""
+        if self.constants is None:
+            return variables
+        return jax.tree.map(
+            lambda leaf, constant: leaf if constant is None else change(leaf, constant),
+            variables,
+            self.constants,
+        )
+
+    def _with_frozen(self, variables: Variables) -> Variables:
+        if not self.frozen:
+            return variables
+        params = flatten_dict(variables["params"]) | flatten_dict(self.frozen)
+        return {**variables, "params": unflatten_dict(params)}
+
+
+def frozen_by(variables: Variables, patterns: Sequence[str]) -> Fixed:
+    """Finds the frozen parameters. A later pattern overrules an earlier one, and "!" thaws."""
     if not patterns:
-        return variables, {}
+        return Fixed()
     params = flatten_dict(variables["params"])
     is_frozen = dict.fromkeys(params, patterns[0].startswith("!"))
     for pattern in patterns:
-        if not (fitting := [path for path in params if _matches(path, pattern.lstrip("!"))]):
+        if not (fitting := matching(params, pattern.lstrip("!"))):
             layers = sorted({str(path[0]) for path in params})
             raise InputError(f"no parameter fits {pattern!r}. The layers are {', '.join(layers)}.")
         is_frozen |= dict.fromkeys(fitting, not pattern.startswith("!"))
     if all(is_frozen.values()):
         raise InputError("every parameter is frozen, so nothing would train.")
-    trained = unflatten_dict({path: leaf for path, leaf in params.items() if not is_frozen[path]})
-    return {**variables, "params": trained}, {p: leaf for p, leaf in params.items() if is_frozen[p]}
-
-
-def with_frozen(
-    make: Callable[[Loss], Algorithm], loss: Loss, patterns: Sequence[str]
-) -> Algorithm:
-    """`make(loss)` on the parameters that train. The state still holds the whole model."""
-
-    def whole(variables: Variables, frozen: PyTree) -> Variables:
-        return {**variables, "params": unflatten_dict(flatten_dict(variables["params"]) | frozen)}
-
-    def apart(state: State) -> tuple[Algorithm, State, PyTree]:
-        trained, frozen = split_frozen(state.variables, patterns)
-        algorithm = make(lambda variables, *rest: loss(whole(variables, frozen), *rest))
-        return algorithm, replace(state, variables=trained), frozen
-
-    def init(key: jax.Array, variables: Variables, *, clients: int | None = None) -> State:
-        trained, frozen = split_frozen(variables, patterns)
-        state = make(loss).init(key, trained, clients=clients)
-        return replace(state, variables=whole(state.variables, jax.tree.map(jnp.array, frozen)))
-
-    def step(state: State, data: PyTree, cohort: Cohort) -> tuple[State, RoundInfo]:
-        algorithm, state, frozen = apart(state)
-        state, info = algorithm.step(state, data, cohort)
-        return replace(state, variables=whole(state.variables, frozen)), info
-
-    def client_models(state: State, data: PyTree, cohort: Cohort) -> Variables:
-        algorithm, state, frozen = apart(state)
-        stacked = jax.tree.map(lambda leaf: leaf[None].repeat(len(cohort.ids), 0), frozen)
-        return whole(algorithm.client_models(state, data, cohort), stacked)
-
-    def personal(state: State, client: ArrayLike) -> Variables:
-        algorithm, state, frozen = apart(state)
-        return whole(algorithm.personal(state, client), frozen)
-
-    return Algorithm(init=init, step=step, client_models=client_models, personal=personal)
-
-
-def _matches(path: tuple[str, ...], pattern: str) -> bool:
-    """A layer's name covers all inside it. PyTorch's dots count as this package's _ and /."""
-    name, pattern = (text.replace(".", "/").replace("_", "/") for text in ("/".join(path), pattern))
-    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}/*")
+    return Fixed(unflatten_dict({path: leaf for path, leaf in params.items() if is_frozen[path]}))

@@ -16,6 +16,7 @@ from fedjax_act.data.tables import Packed
 from fedjax_act.federated.constraints import ascend, batch_gradient
 from fedjax_act.federated.loss import Loss, LossOutput, Variables, call_loss
 from fedjax_act.federated.mapping import Client
+from fedjax_act.federated.optimizers import take_step
 from fedjax_act.federated.options import Options
 from fedjax_act.federated.rule import Rule, Visit
 from fedjax_act.keys import Purpose, derive
@@ -178,7 +179,9 @@ class LocalTraining:
         params = state.variables["params"]
         output, gradient = self.differentiate(visit, params)
         gradient = self.rule.gradient(visit, params, gradient)
-        updates, optimizer_state = self.optimizer.update(gradient, state.optimizer_state, params)
+        updates, optimizer_state = take_step(
+            self.optimizer, gradient, state.optimizer_state, params, output.loss, visit.loss
+        )
         variables = {**state.variables, **output.statistics}
         variables["params"] = optax.apply_updates(params, self.rule.step(visit, updates))
         ascent_state = state.ascent_state

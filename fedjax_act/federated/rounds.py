@@ -1,8 +1,8 @@
 """The round that algorithms share: broadcast, local training, the mean, the server's step."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Unpack
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,14 @@ from jax.typing import ArrayLike
 
 from fedjax_act.data.clients import Cohort, changed
 from fedjax_act.data.tables import packed
-from fedjax_act.errors import InputError, check_number, check_whole
+from fedjax_act.errors import InputError, check_whole
 from fedjax_act.federated.aggregation import (
     WeightedSum,
     client_weight,
     weighted_mean,
 )
-from fedjax_act.federated.algorithm import TABLES, Algorithm, RoundInfo, State, tables_of
-from fedjax_act.federated.freezing import with_frozen
+from fedjax_act.federated.algorithm import TABLES, RoundInfo, State, tables_of
+from fedjax_act.federated.freezing import Fixed
 from fedjax_act.federated.local import (
     LocalState,
     LocalTraining,
@@ -28,8 +28,9 @@ from fedjax_act.federated.local import (
 )
 from fedjax_act.federated.loss import Loss, Variables
 from fedjax_act.federated.mapping import Client, Upload, choose_chunk, default_room, map_clients
-from fedjax_act.federated.options import ClientOptimizer, Keywords, Options, Rate, check_options
-from fedjax_act.federated.rule import Reply, Rule, Tally, Visit
+from fedjax_act.federated.optimizers import check_optimizer
+from fedjax_act.federated.options import ClientOptimizer, Options, Rate
+from fedjax_act.federated.rule import Reply, Rule, Tally, Visit, overrides
 from fedjax_act.federated.stages import Aggregate, Sent, Stages, flat, zero_unless
 from fedjax_act.federated.transforms.transform import size_after
 from fedjax_act.keys import Purpose, derive
@@ -39,45 +40,8 @@ from fedjax_act.trees import (
     check_like,
     copied,
     count_bytes,
-    count_rows,
     take_rows,
 )
-
-
-def federate(
-    rule: Rule,
-    loss: Loss,
-    optimizer: ClientOptimizer,
-    *,
-    rate: Rate | None = None,
-    **options: Unpack[Keywords],
-) -> Algorithm:
-    """Makes the algorithm that `rule` describes.
-
-    Args:
-        rule: An instance of a subclass of `Rule`, such as `FedDyn(alpha=0.1)`.
-        loss: As for `fedavg`.
-        optimizer: As for `fedavg`.
-        rate: The optimiser's learning rate, or a function from the number of rounds done to it.
-            Only a rule that reads `visit.rate` or `tally.rate` needs it.
-        **options: Those of `fedavg`, of which `batch_size` is required.
-    """
-    if not isinstance(rule, Rule):
-        raise InputError(f"rule must be an instance of a subclass of Rule, not {rule!r}.")
-    if not (rate is None or callable(rate)):
-        check_number("rate", rate, "above 0", lambda value: value > 0)
-    checked = check_options(options)
-
-    def make(loss: Loss) -> Algorithm:
-        rounds = _Rounds(rule, loss, optimizer, rate, checked)
-        return Algorithm(
-            init=rounds.init,
-            step=rounds.step,
-            client_models=rounds.client_models,
-            personal=rounds.personal,
-        )
-
-    return with_frozen(make, loss, checked.freeze) if checked.freeze else make(loss)
 
 
 class _Outcome(NamedTuple):
@@ -90,27 +54,28 @@ class _Outcome(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class _Rounds:
+class Rounds:
+    """An algorithm's functions, on a state that holds only the variables that train."""
+
     rule: Rule
     loss: Loss
     optimizer: ClientOptimizer
     rate: Rate | None
+    rate_factor: Callable[[jax.Array], ArrayLike] | None
     options: Options
+    fixed: Fixed = field(default_factory=Fixed)
 
     def init(self, key: jax.Array, variables: Variables, *, clients: int | None = None) -> State:
-        if not isinstance(variables, Mapping) or "params" not in variables:
-            raise InputError('variables must be a dict with the trained values under "params".')
-        # Copies, so that donating the state leaves the caller's arrays alone.
-        variables = jax.tree.map(copied, dict(variables))
         round, momentum, stages = jnp.zeros((), jnp.int32), None, self._stages
         if self.options.keep_momentum:
-            momentum = self._optimizer_at(round).init(variables["params"])
+            momentum = self.optimizer_at(round).init(variables["params"])
         tables = momentum, self.rule.client_memory(variables), stages.client_state(variables)
         if self.options.keep_momentum or tables[1] is not None or jax.tree.leaves(tables):
             rows = check_whole("Where clients keep momentum or memory, init's clients", clients)
             tables = jax.tree.map(lambda leaf: jnp.repeat(copied(leaf)[None], rows, axis=0), tables)
         return State(
             variables=variables,
+            tested_variables=variables if overrides(self.rule, "tested_model") else None,
             round=round,
             diverged=jnp.zeros((), bool),
             key=jnp.copy(key),
@@ -127,7 +92,7 @@ class _Rounds:
         attacks, present = stages.attacks(cohort.ids), cohort.sizes > 0
         training = changed(cohort, sizes=jnp.where(attacks & stages.forges, 0, cohort.sizes))
         skip_idle = cohort.padded or stages.forges
-        summed, outcomes = self._map(self._upload, state, data, training, skip_idle)
+        summed, outcomes = self._map(Rounds._upload, state, data, training, skip_idle)
         uploads, finite, kept = outcomes.sent or summed.total[0], ~outcomes.diverged, outcomes.kept
         written = dict.fromkeys(TABLES, jnp.logical_and(finite, training.sizes > 0))
         memory = None
@@ -143,7 +108,7 @@ class _Rounds:
             )
         weights = jnp.where(finite, client_weight(options.aggregation, cohort.sizes), 0)
         aggregate, stage_state = stages.aggregate(state, cohort, uploads, weights)
-        tally = self._tally(state, aggregate)
+        tally = self._tally(state, aggregate, weights)
         moved = self._serve(state, tally)
         moved["server_stage_state"] = (
             stage_state | {"attack": memory} if stages.forges else stage_state
@@ -152,11 +117,14 @@ class _Rounds:
         metrics |= _checked_metrics("server_metrics", self.rule.server_metrics(tally), metrics)
 
         good = ~state.diverged & self._goes_on(finite, attacks, weights)
-        good &= all_finite((moved["variables"], moved["server_memory"]))
+        good &= all_finite(
+            [moved[name] for name in ("variables", "tested_variables", "server_memory")]
+        )
         moved = optax.tree.where(good, moved, {name: getattr(state, name) for name in moved})
         for name, table in tables_of(state).items():
             moved[name] = _write_rows(table, cohort.rows, kept[name], good & written[name])
         seen, extra = count_samples(options, training.sizes), count_bytes(aggregate.extra)
+        travelling = self.fixed.sent(state.variables)
         info = RoundInfo(
             clients=cohort.ids,
             client_diverged=~finite,
@@ -164,15 +132,15 @@ class _Rounds:
             samples=seen.sum(),
             metrics=metrics,
             senders=present.sum(),
-            upload_bytes=size_after(options.transform, state.variables) + extra,
-            download_bytes=count_bytes((state.variables, state.server_memory)),
+            upload_bytes=size_after(options.transform, travelling) + extra,
+            download_bytes=count_bytes((travelling, self.rule.broadcast(state.server_memory))),
             stack_bytes=count_bytes(outcomes.sent),
         )
         return replace(state, **moved, round=state.round + good, diverged=~good), info
 
     def client_models(self, state: State, data: PyTree, cohort: Cohort) -> Variables:
-        def upload(shared: tuple[State, Samples], client: Client) -> Upload:
-            variables = self._train(*shared, client)[1].variables
+        def upload(rounds: Rounds, state: State, samples: Samples, client: Client) -> Upload:
+            variables = rounds._train(state, samples, client)[1].variables
             return Upload(weight=jnp.zeros(()), summed=None, stacked=variables)
 
         return self._map(upload, state, data, cohort)[1]
@@ -182,13 +150,12 @@ class _Rounds:
 
     def _map(
         self,
-        work: Callable[[PyTree, Client], Upload],
+        work: Callable[["Rounds", State, Samples, Client], Upload],
         state: State,
         data: PyTree,
         cohort: Cohort,
         skip_idle: bool = False,
     ) -> tuple[WeightedSum, PyTree]:
-        count_rows("data", data)
         _check_tables(state, cohort)
         options, mesh = self.options, self.options.mesh
         images = min(options.batch_size, options.micro_batch_size or options.batch_size)
@@ -196,7 +163,11 @@ class _Rounds:
         chunk = choose_chunk(options.client_chunk, len(cohort.ids), default_room(images), devices)
         samples = Samples(data, packed(cohort.table), cohort.hint.mean_size)
         clients = Client(cohort.ids, cohort.rows, samples.table.starts, cohort.sizes)
-        return map_clients(work, (state, samples), clients, chunk, mesh, skip_idle)
+
+        def on_client(shared: tuple[Fixed, State, Samples], client: Client) -> Upload:
+            return work(replace(self, fixed=shared[0]), *shared[1:], client)
+
+        return map_clients(on_client, (self.fixed, state, samples), clients, chunk, mesh, skip_idle)
 
     def _goes_on(self, finite: jax.Array, attacks: jax.Array, weights: jax.Array) -> jax.Array:
         """Whether a round counts, given which of its clients were finite."""
@@ -208,28 +179,37 @@ class _Rounds:
 
     @property
     def _stages(self) -> Stages:
-        return Stages(self.options)
+        return Stages(self.options, self.fixed)
 
     @property
     def _server_optimizer(self) -> optax.GradientTransformation:
         return self.options.server_optimizer or optax.sgd(1.0)
 
-    def _optimizer_at(self, round: jax.Array) -> optax.GradientTransformation:
+    def optimizer_at(self, round: jax.Array) -> optax.GradientTransformation:
         if isinstance(self.optimizer, optax.GradientTransformation):
             return self.optimizer
-        return self.optimizer(round)
+        return check_optimizer(self.optimizer(round))
 
     def _rate_at(self, round: jax.Array) -> jax.Array | None:
         if self.rate is None:
             return None
         return jnp.asarray(self.rate(round) if callable(self.rate) else self.rate)
 
+    def _rate_factor_at(self, round: jax.Array) -> jax.Array | None:
+        if self.rate_factor is not None:
+            return jnp.asarray(self.rate_factor(round))
+        if self.rate is None:  # A function of the round may hide any schedule.
+            return None if callable(self.optimizer) else jnp.ones(())
+        now, first = self._rate_at(round), self._rate_at(jnp.zeros_like(round))
+        assert now is not None and first is not None
+        return jnp.where(first > 0, now / first, 1)
+
     def _train(self, state: State, samples: Samples, client: Client) -> tuple[Visit, LocalState]:
-        options, optimizer = self.options, self._optimizer_at(state.round)
+        options, optimizer = self.options, self.optimizer_at(state.round)
         visit = Visit(
             start=self.personal(state, client.row),
             server=state.variables,
-            server_memory=state.server_memory,
+            server_memory=self.rule.broadcast(state.server_memory),
             client_memory=take_rows(state.client_memory, client.row),
             round=state.round,
             steps=count_steps(options, client.size),
@@ -244,7 +224,7 @@ class _Rounds:
             else optimizer.init(visit.start["params"])
         )
         training = LocalTraining(
-            loss=self.loss,
+            loss=self.fixed.around(self.loss),
             rule=self.rule,
             optimizer=optimizer,
             options=options,
@@ -256,10 +236,10 @@ class _Rounds:
         )
         return training.train(visit, momentum)
 
-    def _upload(self, shared: tuple[State, Samples], client: Client) -> Upload:
-        visit, local = self._train(*shared, client)
+    def _upload(self, state: State, samples: Samples, client: Client) -> Upload:
+        visit, local = self._train(state, samples, client)
         reply = _checked_reply(self.rule.reply(visit, local.variables), visit)
-        state, stages = shared[0], self._stages
+        stages = self._stages
         sent = stages.attacked(Sent(reply.update, reply.extra), state, client.id)
         own, checked = None, (sent, reply.client_memory, local.loss_sum)
         if self.options.transform and not stages.forges:  # Else it follows the forgery.
@@ -283,14 +263,17 @@ class _Rounds:
             stacked=_Outcome(~finite, local.loss_sum, kept, stacked),
         )
 
-    def _tally(self, state: State, aggregate: Aggregate) -> Tally:
+    def _tally(self, state: State, aggregate: Aggregate, weights: jax.Array) -> Tally:
+        privacy = self.options.privacy  # The true number of replies would tell who came.
         return Tally(
             **aggregate._asdict(),
+            replies=jnp.asarray(privacy.cohort) if privacy else (weights > 0).sum(),
             server=state.variables,
             server_memory=state.server_memory,
             round=state.round,
             key=derive(state.key, Purpose.RULE_SERVER, state.round),
             _rate=self._rate_at(state.round),
+            _rate_factor=self._rate_factor_at(state.round),
         )
 
     def _serve(self, state: State, tally: Tally) -> dict[str, PyTree]:
@@ -306,8 +289,14 @@ class _Rounds:
         gradient = optax.tree.cast_like(optax.tree.scale(-1, update["params"]), params)
         step, server = self._server_optimizer.update(gradient, state.server_optimizer_state, params)
         variables: PyTree = optax.apply_updates(state.variables, {**update, "params": step})
+        variables, tested = self._stages.with_positive_variances(variables, state.variables), None
+        if state.tested_variables is not None:
+            tested = dict(self.rule.tested_model(tally, variables, memory))
+            check_like("tested_model's result", tested, variables)
+            tested = optax.tree.cast_like(tested, variables)
         return {
-            "variables": self._stages.with_positive_variances(variables, state.variables),
+            "variables": variables,
+            "tested_variables": tested,
             "server_optimizer_state": server,
             "server_memory": memory,
         }

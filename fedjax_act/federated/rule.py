@@ -34,7 +34,7 @@ class Visit(_KnowsRate):
     Attributes:
         start: The variables from which the client trains.
         server: The server's variables.
-        server_memory: What the rule keeps on the server.
+        server_memory: What the server has sent of its memory, which is all of it by default.
         client_memory: What the rule keeps on this client.
         round: The number of rounds done.
         steps: The number of steps that the client takes in this round.
@@ -103,7 +103,8 @@ class Reply:
     """What a client's round comes to. The server gets weighted means over the cohort.
 
     Attributes:
-        update: Shaped like the variables. Its mean is added to the server's.
+        update: Shaped like the variables. Its mean is added to the server's. Its entries for
+            constants, which the loss never writes, are not sent.
         extra: A second upload, of any shape.
         client_memory: What the client keeps for its next round.
         metrics: Numbers to log, by name. Their means reach `RoundInfo.metrics`, and in a run,
@@ -130,6 +131,7 @@ class Tally(_KnowsRate):
         mean_update: The weighted mean of the updates. It is `update`, except that the
             "population" aggregation does not shrink it.
         key: A random key of the rule's own, which is new in each round.
+        replies: The number of clients whose replies count. Under privacy, their mean number.
     """
 
     update: Variables
@@ -140,16 +142,28 @@ class Tally(_KnowsRate):
     round: jax.Array
     mean_update: Variables
     key: jax.Array
+    replies: jax.Array
     _rate: jax.Array | None
+    _rate_factor: jax.Array | None
+
+    @property
+    def rate_factor(self) -> jax.Array:
+        """The share of the clients' full learning rate that the schedule gives this round."""
+        if self._rate_factor is None:
+            raise InputError(
+                "this rule follows the decay of the clients' learning rate, which a function that "
+                "makes an optimiser does not tell. Give `federate` its `rate`."
+            )
+        return self._rate_factor
 
 
 class Rule:
     """FedAvg. An algorithm is a subclass that overrides the methods in which it differs.
 
     The methods are traced by JAX, so they are pure: they change nothing on `self`, and choose by
-    `jnp.where`, not `if`. In a round, each client calls `personalize` and `before_training`,
-    then `local_loss`, `gradient` and `step` for each batch, and then `reply`. The server then
-    calls `combine` and `server_metrics`.
+    `jnp.where`, not `if`. In a round, the server calls `broadcast`. Each client calls
+    `personalize` and `before_training`, then `local_loss`, `gradient` and `step` for each batch,
+    and then `reply`. The server then calls `combine`, `tested_model` and `server_metrics`.
 
     Example:
         >>> class SignSGD(fa.Rule):
@@ -164,8 +178,15 @@ class Rule:
     """
 
     def server_memory(self, variables: Variables) -> PyTree:
-        """Returns the first value of what the server keeps, and sends to each cohort."""
+        """Returns the first value of what the server keeps between rounds."""
         return None
+
+    def broadcast(self, server_memory: PyTree) -> PyTree:
+        """Returns what the server sends of its memory, beside the model.
+
+        Clients find it in `visit.server_memory`, and it counts as their download.
+        """
+        return server_memory
 
     def client_memory(self, variables: Variables) -> PyTree:
         """Returns the first value of what each client keeps between its rounds."""
@@ -203,9 +224,23 @@ class Rule:
         """Returns the update for the server's optimiser, and the server's next memory."""
         return tally.update, tally.server_memory
 
+    def tested_model(self, tally: Tally, variables: Variables, server_memory: PyTree) -> Variables:
+        """Returns the model to test and export, given the server's next variables and memory.
+
+        Clients still train from `variables`. The result is `State.tested`.
+        """
+        return variables
+
     def server_metrics(self, tally: Tally) -> dict[str, Any]:
         """Returns the server's numbers to log, by name, as `Reply.metrics` does for clients."""
         return {}
+
+    def for_whole_model(self, variables: Variables) -> "Rule":
+        """Returns the rule to use under `freeze`, where no other hook sees the frozen parameters.
+
+        A rule that picks layers by what they hold can pick them here, from the whole model.
+        """
+        return self
 
 
 def overrides(rule: Rule, method: str) -> bool:

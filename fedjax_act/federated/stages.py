@@ -21,6 +21,7 @@ from fedjax_act.federated.aggregation import (
     weighted_sum,
 )
 from fedjax_act.federated.algorithm import State
+from fedjax_act.federated.freezing import Fixed
 from fedjax_act.federated.loss import Variables
 from fedjax_act.federated.options import Options
 from fedjax_act.federated.transforms.privacy import clipped, private_mean
@@ -49,6 +50,7 @@ class Aggregate(NamedTuple):
 @dataclass(frozen=True)
 class Stages:
     options: Options
+    fixed: Fixed
 
     @property
     def attack(self) -> Attack:
@@ -83,7 +85,8 @@ class Stages:
             return sent
         update = self.attack.update(sent.update, _context(state, Purpose.ATTACK, client))
         check_like("the attack's update", update, sent.update)
-        return sent._replace(update=optax.tree.where(self.attacks(client), update, sent.update))
+        update = optax.tree.where(self.attacks(client), update, sent.update)
+        return sent._replace(update=self.fixed.zeroed(update))
 
     def transformed(
         self, update: Variables, own: PyTree, state: State, client: jax.Array
@@ -100,6 +103,7 @@ class Stages:
         """With what it logs."""
         if self.options.privacy is None:
             return sent, {}
+        sent = sent._replace(update=self.fixed.zeroed(sent.update))
         sent, too_long = clipped(sent, self.options.privacy.clip)
         return sent, {"clipped_share": too_long.astype(jnp.float32)}
 
@@ -148,8 +152,8 @@ class Stages:
         if options.aggregator is not None:
             mean, states["aggregator"] = self._robust(state, uploads, weights > 0, cohort.ids)
         elif options.privacy is not None:
-            key = derive(state.key, Purpose.PRIVACY, state.round)
-            mean = private_mean(options.privacy, uploads, key)
+            key = state.key if options.privacy.key is None else options.privacy.key
+            mean = private_mean(options.privacy, uploads, derive(key, Purpose.PRIVACY, state.round))
             share = jnp.asarray(options.privacy.cohort / options.privacy.clients)
         else:
             if self.stacks:
@@ -172,6 +176,7 @@ class Stages:
                 if options.server_transform
                 else weighted_mean(*total)
             )
+        update, mean_update = self.fixed.zeroed(update), self.fixed.zeroed(mean_update)
         return Aggregate(update, mean_update, mean.extra, share), states or None
 
     def with_positive_variances(self, variables: Variables, before: Variables) -> Variables:

@@ -48,16 +48,16 @@ class PopulationNorm(nn.Module, kw_only=True):
             residuals are taken without the noise.
         noise: The noise's distribution, "gaussian" (the default) or "uniform".
         noise_mode: "multiply" (the default) scales mu and gamma by `1 + noise`; "add" adds it.
-        noise_draw: "batch" (the default) draws once for all samples, which is the likelier reading
-            of PN's supplement. "image" draws for each sample, and is this project's own: a batch
-            averages its noise out, so it learns faster. It needs a whole batch at a time.
+        noise_draw: "image" (the default) draws for each sample, so that a batch averages its
+            noise out. It needs a whole batch at a time. "batch" draws once for all samples, which
+            is the likelier reading of PN's supplement, and barely trains a narrow network.
     """
 
     form: str = "scaled"
     noise_variance: ArrayLike = 0.0
     noise: str = "gaussian"
     noise_mode: str = "multiply"
-    noise_draw: str = "batch"
+    noise_draw: str = "image"
 
     def __post_init__(self) -> None:
         named = {"form": FORMS, "noise": NOISES, "noise_mode": NOISE_MODES}

@@ -3,18 +3,19 @@
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from fedjax_act.config.effects import options_without_effect
 from fedjax_act.config.options import Config
-from fedjax_act.config.user_code import CODE_OPTIONS, is_reference
+from fedjax_act.config.user_code import CODE_OPTIONS
 from fedjax_act.report.axes import ABSENT, LAYERS, Setting, differing, find_axes, rank, settings_of
+from fedjax_act.report.code_versions import code_versions
 from fedjax_act.report.intervals import Interval, interval
 from fedjax_act.report.records import Record
-from fedjax_act.storage.versions import describe_versions
+from fedjax_act.version import describe_versions
 
 ACCURACIES = ("final", "best")
 
@@ -104,13 +105,15 @@ def group(cells: Iterable[Cell], names: Sequence[str]) -> list[list[Cell]]:
 
 def gather(records: list[Record], damaged: list[str]) -> Study:
     data_names, by_setting, repeats = _data_names(records), {}, []
-    versions = defaultdict(set)
-    for option, name, code in (each for run in records for each in _code_of(run)):
-        versions[option, name].add(code)
     records = sorted(records, key=lambda run: (run.status != "finished", -run.rounds))
-    for run, setting in zip(records, settings_of([run.config for run in records]), strict=True):
+    all_settings = settings_of([run.config for run in records])
+    for run, setting in zip(records, all_settings, strict=True):
         setting["dataset"] = data_names[_data_of(run)]
-        for option, name, code in _code_of(run):
+    codes, versions = code_versions(records, all_settings), defaultdict(set)
+    for option, name, code in itertools.chain(*codes):
+        versions[option, name].add(code)
+    for run, setting, own in zip(records, all_settings, codes, strict=True):
+        for option, name, code in own:
             if len(versions[option, name]) > 1:
                 setting[option] = f"{name} ({code})"
         cell = by_setting.setdefault(tuple(setting.values()), Cell(setting, {}))
@@ -132,15 +135,6 @@ def gather(records: list[Record], damaged: list[str]) -> Study:
     return Study(
         cells=cells, axes=axes, followers=followers, repeats=repeats, damaged=damaged, doubts=doubts
     )
-
-
-def _code_of(run: Record) -> Iterator[tuple[str, str, str]]:
-    """Each option that names the user's code or file, that name, and its checksums in short."""
-    for option in (*CODE_OPTIONS, "init", "partition"):
-        name, is_code = getattr(run.config, option), option in CODE_OPTIONS
-        if is_reference(name) if is_code else option in run.checksums:
-            short = "+".join(checksum[:6] for checksum in run.checksums.get(option, ()))
-            yield option, name, f"{'code' if is_code else 'content'} {short or 'unknown'}"
 
 
 def _data_of(run: Record) -> str:

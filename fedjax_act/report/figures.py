@@ -96,7 +96,7 @@ def _curves(
                 for number, cell in enumerate(rivals[start : start + len(COLOURS)])
             }
             caption = _caption(rivals[0], study.without(*axes))
-            simulated = against == "epsilon" and any(c.config.dp_noise_cohort for c in rivals)
+            simulated = against == "epsilon" and any(c.config.simulates_privacy for c in rivals)
             draw = partial(panels.draw_curves, metric, lines, against=against)
             yield Picture(caption + " (simulated epsilon)" * simulated, draw)
 

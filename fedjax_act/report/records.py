@@ -12,6 +12,7 @@ from fedjax_act.config.settle import resolve
 from fedjax_act.errors import InputError
 from fedjax_act.storage import resume, run_folder
 from fedjax_act.storage.saved_config import read_config
+from fedjax_act.training.blow_up import lasting_blow_up
 
 CLIENT_METRICS = tuple(f"client_accuracy_{name}" for name in ("mean", "deviation", "worst_tenth"))
 METRICS = ("test_accuracy", "test_loss", "train_loss", "validation_accuracy", *CLIENT_METRICS)
@@ -94,16 +95,22 @@ def _read(folder: Path, name: str) -> Record:
     whole = len(lines) == saved.config.rounds and not np.isnan(curves["test_accuracy"][-1])
     if status == "finished" and not whole:
         raise InputError(f"{folder / run_folder.METRICS} is damaged: it lacks the last test.")
+    config, at_chance = resolve(saved.config), run_folder.ended_at_chance(summary)
+    reason = summary.get("reason")
+    if status == "finished" and "blew_up" not in summary:  # Formats 1 and 2 did not judge that.
+        personal = config.algorithm in ("fedbn", "fedper")
+        if reason := lasting_blow_up(lines, len(names), at_chance, personal):
+            status, at_chance = "diverged", False
     return Record(
         folder=folder,
         name=name,
-        config=resolve(saved.config),
+        config=config,
         data_checksum=saved.data_checksum and str(saved.data_checksum),
         checksums=saved.checksums,
         versions=saved.versions,
-        at_chance=run_folder.ended_at_chance(summary),
+        at_chance=at_chance,
         status=str(status),
-        reason=str(summary.get("reason") or ""),
+        reason=str(reason or ""),
         class_names=tuple(map(str, names)),
         curves=curves,
     )

@@ -76,7 +76,7 @@ def number_tables(
             others - diverged,
             *rounds,
             *[cell.at_chance] * guessing,
-            *[cell.spent("epsilon"), int(bool(cell.config.dp_noise_cohort))] * private,
+            *[cell.spent("epsilon"), int(cell.config.simulates_privacy)] * private,
             *(value for metric in picked.values() for value in cell.picked(metric)[:2]),
         ]
 

@@ -12,11 +12,11 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Generator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -24,9 +24,10 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from fedjax_act.errors import InputError
 from fedjax_act.federated.algorithm import TABLES, State, tables_of
+from fedjax_act.federated.loss import Variables
 from fedjax_act.storage.client_rows import CompactState, with_tables
 from fedjax_act.storage.contents import CONTENTS, checksums, encode, leaf_names, read_contents
-from fedjax_act.storage.run_folder import CHECKPOINTS, FORMAT_VERSION
+from fedjax_act.storage.run_folder import CHECKPOINTS, FORMAT_VERSION, SUMMARY
 
 _NUMBERED = {  # the stored name, and the field of `State`
     "server": "server_optimizer_state",
@@ -36,6 +37,8 @@ _NUMBERED = {  # the stored name, and the field of `State`
     "server_stages": "server_stage_state",
     "client_transform": "client_transform_state",
 }
+_TESTED = "tested_variables"
+_Result = TypeVar("_Result")
 _LARGE = 2**26  # bytes
 _KEPT, _UNFINISHED = "kept", "tmp"
 _MANIFEST, _PART = "manifest.ocdbt", "ocdbt.process_0"
@@ -47,7 +50,12 @@ def newest(folder: Path) -> Path | None:
     return whole[max(whole)] if whole else None
 
 
-def of_round(folder: Path, round: int) -> Path:
+def find(folder: Path, round: int | None) -> Path:
+    """Returns a round's checkpoint, or the newest."""
+    if round is None:
+        if path := newest(folder):
+            return path
+        raise InputError(f"{folder} has no checkpoint. Repeat the run with --config={folder}.")
     whole = _whole(folder / CHECKPOINTS / _KEPT) | _whole(folder / CHECKPOINTS)
     if round not in whole:
         raise InputError(
@@ -63,36 +71,65 @@ def save(folder: Path, state: State, options: dict[str, Any] | None = None) -> N
     _write(path, state, options)
     for other in path.parent.glob("[0-9]*"):
         if other != path and (other.name.isdecimal() or _UNFINISHED in other.name):
-            shutil.rmtree(other, ignore_errors=True)
+            with suppress(OSError):  # Renamed first, so that no reader sees it half gone.
+                shutil.rmtree(other.rename(other.with_name(f"{other.name}.old-{_UNFINISHED}")))
 
 
 def keep(folder: Path, state: State, options: dict[str, Any] | None = None) -> None:
     _write(folder / CHECKPOINTS / _KEPT / str(int(state.round)), state, options)
 
 
+def read_latest(folder: Path, round: int | None, reader: Callable[[Path], _Result]) -> _Result:
+    """Calls `reader` with a round's checkpoint, or the newest, which a run may be replacing."""
+    while True:
+        path = find(folder, round)
+        try:
+            return reader(path)
+        except InputError:
+            if path.exists():
+                raise
+
+
+def read_model(folder: Path, round: int | None = None) -> tuple[int, Variables]:
+    """Returns the number of rounds done, and the model that the run tested then."""
+    stored = read_latest(folder, round, read)
+    return int(stored["round"]), stored.get(_TESTED, stored["variables"])
+
+
 def read(path: Path) -> dict[str, Any]:
     """The arrays, once they have matched their checksums."""
-    with _if_whole(path):
-        stored = _verified(path)
+    with _if_whole(path), _steady(path) as steady:
+        stored = _verified(steady)
         if int(stored["round"]) != int(path.name) or "params" not in stored["variables"]:
             raise ValueError("it holds another round")
         return stored
 
 
-def options_of(path: Path) -> dict[str, Any] | None:
-    """Those under which its rounds were trained. Format 1 does not tell."""
-    with _if_whole(path):
-        return (read_contents(path) or {}).get("options")
+def newest_contents(folder: Path) -> dict[str, Any]:
+    """Returns the newest checkpoint's `contents.json`. Format 1 has none."""
+
+    def contents(path: Path) -> dict[str, Any]:
+        with _if_whole(path):
+            return read_contents(path) or {}
+
+    return read_latest(folder, None, contents) if newest(folder) else {}
 
 
 def restore(path: Path, shapes: State) -> State:
-    stored, names = read(path), (read_contents(path) or {}).get("names")
+    with _if_whole(path):
+        names = (read_contents(path) or {}).get("names")
+    stored = read(path)
     fields = {name: stored[name] for name in ("variables", "round", "key")}
+    if shapes.tested_variables is not None:  # Formats 1 and 2 tested the model that they sent.
+        fields[_TESTED] = stored.get(_TESTED, stored["variables"])
     for group, field in _NUMBERED.items():
         wanted, leaves = leaf_names(getattr(shapes, field)), stored.get(group, {})
         # Format 1 has no names. Its leaves are in the order that its release flattened them in.
         found = names.get(group, []) if names else wanted[: len(leaves)]
-        if odd := sorted(set(wanted) ^ set(found)) or ["a state"] * (len(leaves) > len(found)):
+        odd = sorted(set(wanted) ^ set(found)) or ["a state"] * (len(leaves) > len(found))
+        if group == "client_memory" and stored.get("format") == 2 and wanted:
+            odd = sorted(set(wanted) - set(found))  # FedBN kept more than the normalisations.
+        if odd:
             raise _misfit(path, f"{odd[0]} of the {field.replace('_', ' ')} is in only one")
         by_name = {name: leaves[str(number)] for number, name in enumerate(found)}
         structure = jax.tree.structure(getattr(shapes, field))
@@ -135,6 +172,8 @@ def _verified(path: Path) -> dict[str, Any]:
 
 def _stored(state: State) -> dict[str, Any]:
     stored = {"variables": state.variables, "round": state.round, "key": state.key}
+    if state.tested_variables is not None:
+        stored[_TESTED] = state.tested_variables
     for name, field in _NUMBERED.items():
         if leaves := jax.tree.leaves(getattr(state, field)):
             stored[name] = {str(number): leaf for number, leaf in enumerate(leaves)}
@@ -180,6 +219,26 @@ def _store(path: Path, stored: dict[str, Any]) -> None:
         _checkpointer().save(plain, unflatten_dict(leaves) if large else stored)
     for (group, number), leaf in large.items():
         np.save(path / f"{group}.{number}.npy", leaf)
+
+
+@contextmanager
+def _steady(path: Path) -> Generator[Path]:
+    """Gives a copy of a checkpoint whose run may still be going, and so may remove it.
+
+    Orbax fails noisily, from many threads, if files go while it reads. Large tables are linked.
+    """
+    if path.parent.name == _KEPT or (path.parents[1] / SUMMARY).exists():
+        yield path
+        return
+
+    def copy(source: str, target: str) -> None:
+        if source.endswith(".npy"):
+            Path(target).symlink_to(Path(source).absolute())
+        else:
+            shutil.copyfile(source, target)
+
+    with tempfile.TemporaryDirectory() as folder:
+        yield shutil.copytree(path, Path(folder, path.name), copy_function=copy)
 
 
 @contextmanager
@@ -247,6 +306,7 @@ def _write(path: Path, state: State, options: dict[str, Any] | None) -> None:
         _discard_drafts(path)
         _store(draft, stored)
         contents = {"checksums": checksums(stored), "names": names, "options": options}
+        contents["format"] = FORMAT_VERSION
         (draft / CONTENTS).write_bytes(encode(contents))
         for written in (*draft.rglob("*"), draft):
             _sync(written)

@@ -40,6 +40,14 @@ def compact(state: State, drawn: Collection[int]) -> State:
     return with_tables(state, tables, np.append(UNDRAWN, ids))
 
 
+def drawn_clients(state: State) -> set[int]:
+    """Returns the clients that have rows of their own in a stored state."""
+    if isinstance(state, CompactState):
+        return set(state.client_ids.tolist()) - {UNDRAWN}
+    columns = jax.tree.leaves(tables_of(state))
+    return set(range(len(columns[0]))) if columns else set()
+
+
 def dense(state: State, clients: int) -> State:
     if not isinstance(state, CompactState):
         return state

@@ -14,6 +14,7 @@ from fedjax_act.config.builders import build_network, standardization
 from fedjax_act.config.hyperparameters import hyperparameters_of
 from fedjax_act.config.options import Config
 from fedjax_act.config.settle import resolve
+from fedjax_act.config.stages import describe_account
 from fedjax_act.config.user_code import UserCode
 from fedjax_act.data.dataset import Dataset
 from fedjax_act.data.sources.in_memory import as_dataset
@@ -33,7 +34,7 @@ class SavedRun:
         metrics: A dict for each round: its line of `metrics.jsonl`.
         summary: `summary.json`, with "status" and "final_accuracy". None while the run is going,
             or after it was killed.
-        variables: The server's model, as NumPy arrays. None without a checkpoint.
+        variables: The model that the server tests, as NumPy arrays. None without a checkpoint.
         round: The number of rounds that `variables` has had.
         folder: Where the run is.
     """
@@ -118,13 +119,16 @@ def load_run(folder: str | os.PathLike[str], *, round: int | None = None) -> Sav
     """
     folder = Path(folder).expanduser()
     config = read_config(folder / run_folder.CONFIG).config
-    path = checkpoints.newest(folder) if round is None else checkpoints.of_round(folder, round)
+    done, variables = None, None
+    if round is not None or checkpoints.newest(folder):
+        done, variables = checkpoints.read_model(folder, round)
+    lines, summary = _results(folder, config)
     return SavedRun(
         config=asdict(config),
-        metrics=run_folder.read_metrics(folder),
-        summary=run_folder.read_summary(folder),
-        variables=checkpoints.read(path)["variables"] if path else None,
-        round=int(path.name) if path else None,
+        metrics=lines,
+        summary=summary,
+        variables=variables,
+        round=done,
         folder=folder,
     )
 
@@ -157,10 +161,22 @@ def with_objects(run: SavedRun, objects: dict[str, Any]) -> SavedRun:
     return run
 
 
+def _results(folder: Path, config: Config) -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
+    """Returns the metrics and the summary. Formats 1 and 2 did not call their epsilon simulated."""
+    lines, summary = run_folder.read_metrics(folder), run_folder.read_summary(folder)
+    if config.simulates_privacy:
+        for line in lines:
+            line["epsilon_simulated"] = True
+        if summary:
+            summary |= {"epsilon_simulated": True, "epsilon_for": describe_account(config)}
+    return lines, summary
+
+
 def _row(folder: Path) -> dict[str, Any]:
     saved = read_config(folder / run_folder.CONFIG)
     options = flattened(vars(resolve(saved.config)))
-    lines, summary = run_folder.read_metrics(folder), run_folder.read_summary(folder) or {}
+    lines, summary = _results(folder, saved.config)
+    summary = summary or {}
     last = {name: value for line in lines for name, value in line.items()}
     accuracies = [line["test_accuracy"] for line in lines if "test_accuracy" in line]
     row = {

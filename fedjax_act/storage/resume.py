@@ -4,12 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from fedjax_act.config.effects import acting_part
+from fedjax_act.config.effects import acting_part, options_without_effect
 from fedjax_act.config.options import NEUTRAL_OPTIONS, OPTIONS, Config, flag_of
+from fedjax_act.config.programs import PROGRAMS, program_of, tracer_of, users_parts
 from fedjax_act.config.user_code import CODE_OPTIONS, UNNAMED, is_reference, is_same_code
 from fedjax_act.data.sources.registry import NAMED_DATASETS, SOURCE_OPTIONS
 from fedjax_act.errors import InputError
-from fedjax_act.storage import checkpoints, run_folder
+from fedjax_act.storage import checkpoints, migration, run_folder
 from fedjax_act.storage.saved_config import SavedConfig, read_config
 
 _FREE = ("rounds", "dp_epsilon", *SOURCE_OPTIONS, *NEUTRAL_OPTIONS)
@@ -26,8 +27,10 @@ def fixed_options(config: Config) -> dict[str, Any]:
 
 def check_unedited(folder: Path, saved: Config) -> None:
     """Refuses a `config.json` that no longer says how the run's rounds were trained."""
-    path = checkpoints.newest(folder)
-    trained = (path and checkpoints.options_of(path)) or {}
+    contents, unchecked = checkpoints.newest_contents(folder), options_without_effect(saved)
+    if "format" not in contents:
+        unchecked.update(migration.REWRITTEN_OPTIONS)
+    trained = {n: v for n, v in (contents.get("options") or {}).items() if n not in unchecked}
     now = json.loads(json.dumps(fixed_options(saved)))
     if edited := _changed(trained, now):
         changes = "; ".join(f"{name} was {trained[name]}, and is {now[name]}" for name in edited)
@@ -91,24 +94,54 @@ def check_data(folder: Path, saved: SavedConfig, data_checksum: str) -> None:
 
 def check_code(folder: Path, saved: SavedConfig, now: dict[str, str], insist: bool) -> list[str]:
     """Refuses code that has been edited, unless the user insists. Gives what to warn of."""
-    doubts = []
-    for option, checksum in now.items():
-        name = describe_own(option, getattr(saved.config, option))
-        if option not in saved.checksums:
-            doubts.append(f"{name} is not recorded, so an edit to it goes unnoticed.")
-        elif saved.checksums[option][-1] != checksum:
-            if not insist:
-                raise InputError(
-                    f"{name[0].upper()}{name[1:]} has changed since the run in {folder} was "
-                    "trained. Put it back, name a new --out, or add --allow-changed-code."
-                )
-            doubts.append(f"{name} has changed since it trained.")
-    return doubts
+    edits = [describe_own(saved.config, part) for part in changed_parts(saved, now)]
+    if edits and not insist:
+        raise InputError(
+            f"{edits[0][0].upper()}{edits[0][1:]} has changed since the run in {folder} was "
+            "trained. Put it back, name a new --out, or add --allow-changed-code."
+        )
+    news = [f"{name} has changed since it trained." for name in dict.fromkeys(edits)]
+    return news + doubts_about(saved, now)
 
 
-def describe_own(option: str, name: str) -> str:
+def changed_parts(saved: SavedConfig, now: dict[str, str]) -> list[str]:
+    """Returns the keys of the checksums that surely differ from those of a run's last rounds."""
+    last = {part: history[-1] for part, history in saved.checksums.items()}
+    traced = [program for program in PROGRAMS if program in now and program in last]
+    # Other versions of the libraries, or of Python, may write the same code down in another way.
+    comparable = any(tracer_of(now[each]) == tracer_of(last[each]) for each in traced)
+    return [
+        part
+        for part, checksum in now.items()
+        if last.get(part, checksum) != checksum
+        and (comparable or part not in (*CODE_OPTIONS, *PROGRAMS))
+    ]
+
+
+def doubts_about(saved: SavedConfig, now: dict[str, str]) -> list[str]:
+    """Returns the reasons for which today's code may not be what trained a run."""
+    doubts = [
+        f"{flag_of(option)}={getattr(saved.config, option)} has been mended since the run began."
+        for option, history in saved.checksums.items()
+        if history == [migration.MENDED]
+    ]
+    for program in PROGRAMS.keys() & now.keys():
+        last = saved.checksums.get(program, [""])[-1]
+        if program_of(last) != program_of(now[program]) and tracer_of(last) != tracer_of(
+            now[program]
+        ):
+            name = describe_own(saved.config, program)
+            doubts.append(
+                f"{name} was recorded under other versions, so an edit cannot be ruled out."
+            )
+    return sorted(doubts)
+
+
+def describe_own(config: Config, part: str) -> str:
     """What a checksum of `config.json` is of."""
-    return f"the {'code' if option in CODE_OPTIONS else 'content'} of {name}"
+    options = users_parts(config, part) if part in PROGRAMS else [part]
+    names = " or ".join(getattr(config, option) for option in options)
+    return f"the {'code' if part in (*CODE_OPTIONS, *PROGRAMS) else 'content'} of {names}"
 
 
 def _changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
@@ -128,7 +161,8 @@ def status_of(folder: Path) -> str | None:
 
 
 def has_ended(folder: Path, config: Config) -> bool:
-    """Whether there is nothing left to train. A diverged run would only diverge again."""
+    """Whether there is nothing left to train. What was not finite would only be so again."""
     summary = run_folder.read_summary(folder) or {}
-    done = summary.get("status") == "finished" and summary.get("rounds") == config.rounds
-    return done or summary.get("status") == "diverged"
+    if summary.get("status") == "finished" or summary.get("blew_up"):  # That may yet recover.
+        return summary.get("rounds") == config.rounds
+    return summary.get("status") == "diverged"

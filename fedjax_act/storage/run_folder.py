@@ -9,10 +9,10 @@ from typing import Any
 
 from fedjax_act.errors import InputError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CONFIG, PARTITION, METRICS = "config.json", "partition.json", "metrics.jsonl"
 SUMMARY, CURVES, CHECKPOINTS = "summary.json", "curves.png", "checkpoints"
-ANALYSIS = "analysis"
+ANALYSIS, SECRET = "analysis", "secret"
 
 
 def find_runs(root: Path, seen: set[str], damaged: list[str]) -> Iterator[Path]:
@@ -49,10 +49,11 @@ def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
     write_atomically(path, (json.dumps(content, indent=indent, allow_nan=False) + "\n").encode())
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("wb") as file:
+        partial.unlink(missing_ok=True)  # One that was left behind would keep its own mode.
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

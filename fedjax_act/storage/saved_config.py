@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedjax_act.config.options import OPTIONS, Config
 from fedjax_act.errors import InputError, check_whole, suggestion
+from fedjax_act.storage import checkpoints, migration
 from fedjax_act.storage.run_folder import CONFIG, FORMAT_VERSION
 
 _RECORDED = (
@@ -17,6 +20,8 @@ _RECORDED = (
     "data_checksum",
     "checksums",
     "attacker_ids",
+    "class_names",
+    "input",
 )
 
 
@@ -27,13 +32,15 @@ class SavedConfig(NamedTuple):
     # By option: one for each version of the code that has trained it. Format 1 has none.
     checksums: dict[str, list[str]]
     versions: dict[str, str]
+    named: tuple[str, ...]  # the options that the file has
+    about: dict[str, Any]  # the "class_names" and the "input", from format 3 on
 
 
 def read_config(path: Path) -> SavedConfig:
     """From the file or its run folder."""
     try:
         path = path / CONFIG if path.is_dir() else path
-        return _parse(json.loads(path.read_bytes(), object_pairs_hook=by_usual_name))
+        return _parse(json.loads(path.read_bytes(), object_pairs_hook=by_usual_name), path.parent)
     except OSError as error:
         problem = f"{error.strerror}. Give the path of a run or its {CONFIG}."
     except InputError as error:
@@ -61,7 +68,7 @@ def check_keys(keys: Iterable[str], others: tuple[str, ...]) -> None:
             raise InputError(f"{key!r} is not an option.{hint}")
 
 
-def _parse(record: Any) -> SavedConfig:
+def _parse(record: Any, folder: Path) -> SavedConfig:
     if not isinstance(record, dict):
         raise InputError('it must hold options by name, such as {"act": "tanh"}.')
     version = check_whole("format_version", record.get("format_version", FORMAT_VERSION))
@@ -75,10 +82,25 @@ def _parse(record: Any) -> SavedConfig:
     code, versions = (record.get(name) or {} for name in ("checksums", "versions"))
     if not (isinstance(code, dict) and all(isinstance(each, list) for each in code.values())):
         raise InputError("its checksums are not as a run writes them. Put them back.")
-    return SavedConfig(
-        Config(**options),
-        record.get("preset"),
-        record.get("data_checksum"),
-        {option: list(map(str, each)) for option, each in code.items() if each},
-        versions if isinstance(versions, dict) else {},
+    saved = SavedConfig(
+        config=Config(**options),
+        preset=record.get("preset"),
+        data_checksum=record.get("data_checksum"),
+        checksums={option: list(map(str, each)) for option, each in code.items() if each},
+        versions=versions if isinstance(versions, dict) else {},
+        named=tuple(options),
+        about={name: record[name] for name in ("class_names", "input") if name in record},
     )
+    return _migrated(saved, folder) if version < migration.FIRST_CURRENT_FORMAT else saved
+
+
+def _migrated(saved: SavedConfig, folder: Path) -> SavedConfig:
+    lacking = {n: v for n, v in migration.LACKING_IN_FORMAT_1.items() if n not in saved.named}
+    config = migration.upgraded(replace(saved.config, **lacking))
+    if config.freeze:
+        with suppress(InputError):  # Whatever needs the checkpoint will say that it is damaged.
+            arrays = checkpoints.newest_contents(folder).get("checksums", ())
+            params = [tuple(n.split("/")[2:]) for n in arrays if n.startswith("variables/params/")]
+            config = replace(config, freeze=migration.frozen_as_before(config.freeze, params))
+    mended = {option: [migration.MENDED] for option in migration.mended_options(config)}
+    return saved._replace(config=config, checksums=mended | saved.checksums)

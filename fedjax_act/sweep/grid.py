@@ -22,7 +22,7 @@ from fedjax_act.config.arguments import (
 )
 from fedjax_act.config.objects import OWN_RATE, name_object
 from fedjax_act.config.options import LIST_OPTIONS, OPTION_CHECKS, OPTIONS, Config, flag_of
-from fedjax_act.config.presets import PRESETS, amend, preset_config
+from fedjax_act.config.presets import DEFAULT_PRESET, PRESETS, preset_config, repeat
 from fedjax_act.config.settle import resolve
 from fedjax_act.config.user_code import UserCode, is_reference
 from fedjax_act.data.sources.registry import source_of
@@ -51,13 +51,13 @@ class Point(NamedTuple):
     preset: str | None
     place: dict[str, Any]  # its values on the axes that vary
     given: tuple[str, ...] = ()  # the options that the sweep names
+    chosen: tuple[str, ...] = ()  # those, "preset" if it names one, and what its config fixes
 
 
 def read_sweep(
     source: Path | Mapping[str, Any],
     flags: dict[str, Any],
     code: UserCode | None = None,
-    notify: Callable[[str], None] = lambda _: None,
 ) -> list[Point]:
     """Each distinct run, in the file's order. A flag replaces the file's values of its option.
 
@@ -67,7 +67,7 @@ def read_sweep(
     try:
         base, grids = _tables(_parse(source.read_bytes()) if isinstance(source, Path) else source)
         grids = [_overlay(base, grid) for grid in grids]
-        choose = partial(_choice, code=code, notify=notify)
+        choose = partial(_choice, code=code)
         flagged = [_overlay(grid, _single(flattened(flags))) for grid in grids]
         # A flag may narrow the sweep to methods that take none of the file's arguments.
         named = {name for grid in grids for name in grid} - flattened(flags).keys()
@@ -170,9 +170,9 @@ def _expand(
     return list(points.values())
 
 
-def _choice(name: str, value: Any, code: UserCode, notify: Callable[[str], None]) -> Choice:
+def _choice(name: str, value: Any, code: UserCode) -> Choice:
     option, _, argument = name.partition(".")
-    named = {option: {argument: value}} if argument else name_object(name, value, code, notify)
+    named = {option: {argument: value}} if argument else name_object(name, value, code)
     return flattened({name: _CHECKS[name](flag_of(name), value) for name, value in named.items()})
 
 
@@ -224,18 +224,22 @@ def _drop_others_arguments(
 
 
 def _points(combinations: list[dict[str, Any]], varying: set[str]) -> Iterator[Point]:
-    saved = cache(lambda path: read_config(Path(path).expanduser()).config)
+    saved = cache(lambda path: read_config(Path(path).expanduser()))
     for given in combinations:
         place = {name: value for name, value in given.items() if name in varying}
-        preset = given.get("preset", None if "config" in given else "paper")
+        preset = given.get("preset", None if "config" in given else DEFAULT_PRESET)
         options = {name: value for name, value in given.items() if name in OPTIONS}
         for option, _, argument in (path.partition(".") for path in given if "." in path):
             options.setdefault(option, {})[argument] = given[f"{option}.{argument}"]
         if "dataset" in place and not source_of(place["dataset"]).takes_data_dir:
             options.pop("data_dir", None)  # It is for the grid's other data sets.
-        start = partial(preset_config, preset) if preset else partial(amend, saved(given["config"]))
         try:
-            yield Point(resolve(start(**options)), preset, place, tuple(options))
+            if preset:
+                config, chosen = preset_config(preset, **options), {*options, *given}
+            else:
+                start = saved(given["config"])
+                config, chosen = repeat(start.config, start.named, **options)
+            yield Point(resolve(config), preset, place, tuple(options), tuple(chosen))
         except InputError as error:
             raise InputError(f"{describe(place)}{error}") from None
 

@@ -94,7 +94,7 @@ def run_sweep(
         raise InputError(f"sweep must be a file's path or a dict, not {sweep!r}.")
     source = sweep if isinstance(sweep, Mapping) else Path(sweep).expanduser()
     messages, code, watchers = Messages.for_library(quiet), UserCode(), check_callbacks(callbacks)
-    given = check_keywords(SweepFlags, name_objects(options, code, messages.tell))
+    given = check_keywords(SweepFlags, name_objects(options, code))
     in_process = not given.keys() & {"workers", "ray"}
     out, outcomes = launch_sweep(source, given, code, watchers, messages, in_process=in_process)
     if failed := [outcome for outcome in outcomes if outcome["status"] not in ENDED]:
@@ -118,7 +118,7 @@ def launch_sweep(
         raise InputError("A sweep never overwrites a run. To start afresh, name a new --out.")
     say, address, workers = messages.say, given.get("ray"), given.get("workers")
     options = {name: given[name] for name in (*OPTIONS, *STARTS) if name in given}
-    points = read_sweep(source, options, code, messages.tell)
+    points = read_sweep(source, options, code)
     usual = Path("runs", source.stem if isinstance(source, Path) else "sweep")
     out = Path(given.get("out") or usual).expanduser()
     lock.check_writable(out)

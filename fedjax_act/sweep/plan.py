@@ -1,31 +1,29 @@
 """Checking every run of a sweep, and finding each one's folder."""
 
-import itertools
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Generator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fedjax_act.config.effects import acting_part, options_without_effect
 from fedjax_act.config.options import Config
-from fedjax_act.config.presets import known_troubles, with_model_for
 from fedjax_act.config.user_code import UserCode
 from fedjax_act.data.dataset import Dataset, checksum
+from fedjax_act.data.sources.labels import some
 from fedjax_act.errors import InputError
-from fedjax_act.storage import resume, run_folder
-from fedjax_act.storage.lock import is_unused
-from fedjax_act.storage.saved_config import SavedConfig, read_config
-from fedjax_act.storage.versions import describe_versions, versions
+from fedjax_act.storage import migration, resume
+from fedjax_act.sweep.folders import Folders
 from fedjax_act.sweep.grid import Point, describe
 from fedjax_act.training.experiment import Experiment, build_experiment, load_data
 from fedjax_act.training.progress import Messages
 from fedjax_act.training.run_cost import RunCost, check_memory, count_run_cost
+from fedjax_act.training.suiting import suited
 from fedjax_act.training.trackers import trackers_of
+from fedjax_act.version import describe_versions, versions
 
-_LONGEST_NAME = 120
-_OVERRULED = ("clients", "crop_padding", "flip")  # by the data, at times
+_OVERRULED = ("clients", "crop_padding", "flip", "standardize")  # by the data, at times
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,44 +44,36 @@ def plan_runs(
     allow_changed_code: bool = False,
 ) -> list[PlannedRun]:
     """Reads `out`, and writes nothing."""
-    code = code or UserCode()
-    loaded: dict[Any, tuple[Dataset, str]] = {}
+    builder = _Builder(code or UserCode(), messages)
+    folders = Folders(out, allow_changed_code, messages.say)
     distinct: dict[Config, tuple[Point, Experiment, RunCost]] = {}
     idle: dict[str, list[bool]] = defaultdict(list)
-    notes: dict[str | None, None] = {}
     for point in points:
-        if _source(config := point.config) not in loaded:
-            dataset = load_data(config, code, messages.tell)
-            messages.say(dataset.describe())
-            loaded[_source(config)] = dataset, checksum(dataset)
-        dataset = loaded[_source(config)][0]
-        trackers_of(config)  # It refuses a missing extra.
-        try:
-            fitted = with_model_for(dataset, config, point.given)
-            experiment = build_experiment(fitted, dataset, code=code)
+        trackers_of(point.config)  # It refuses a missing extra.
+        begun = folders.has_earlier_runs and builder.as_begun(point, folders)
+        point, experiment = begun or (point, builder.experiment(point))
+        with _naming(point):
             check_memory(cost := count_run_cost(experiment), memory)
-            notes[experiment.start.note] = None
-        except InputError as error:
-            message = f"The run {describe(point.place) or 'cannot start: '}{error}"
-            raise InputError(message) from error.__cause__
+            if note := experiment.start.note:
+                builder.notes[note] = None
         distinct.setdefault(acting_part(experiment.config), (point, experiment, cost))
         ignored = options_without_effect(experiment.config)
         for name in point.given:
-            overruled = getattr(experiment.config, name) != getattr(config, name)
+            overruled = getattr(experiment.config, name) != getattr(point.config, name)
             idle[name].append(name in ignored or (overruled and name in _OVERRULED))
-    for note in filter(None, notes):
+    for note in builder.notes:
         messages.say(note)
     _say_idle(idle, len(points) - len(distinct), messages)
 
-    wanted = {each.config: loaded[_source(each.config)][1] for _, each, _ in distinct.values()}
-    found, names = _find_folders(wanted, out, messages.say), _Names(out)
-    runs, doubts = [], dict(code.doubts)
+    found = folders.assign(
+        [(each, builder.data(each.config)[1]) for _, each, _ in distinct.values()]
+    )
+    runs, doubts = [], {}
     for point, experiment, cost in distinct.values():
         config, ignored = experiment.config, options_without_effect(experiment.config)
         place = {axis: value for axis, value in point.place.items() if axis not in ignored}
-        folder, saved = found.get(config) or (names.new(place), None)
+        folder, saved = found.get(config) or (folders.new(place), None)
         ended = saved is not None and has_ended(folder, saved.config, config)
-        doubts |= dict.fromkeys([] if ended else known_troubles(config))
         if saved is not None:
             resume.check_unedited(folder, saved.config)
             now = {**experiment.checksums, **experiment.start.checksums}
@@ -97,6 +87,7 @@ def plan_runs(
                 experiment=experiment, preset=point.preset, cost=cost, folder=folder, ended=ended
             )
         )
+    _say_earlier(runs, folders, messages)
     for doubt in doubts:
         messages.warn(doubt)
     return runs
@@ -117,59 +108,61 @@ def _say_idle(idle: dict[str, list[bool]], repeats: int, messages: Messages) -> 
         )
 
 
-def _source(config: Config) -> tuple[Any, ...]:
-    return config.dataset, config.reading
+class _Builder:
+    """Makes the experiments of a sweep, which load each data set once."""
+
+    def __init__(self, code: UserCode, messages: Messages) -> None:
+        self._code, self._messages = code, messages
+        self._loaded: dict[Any, tuple[Dataset, str]] = {}
+        self.notes: dict[str, None] = {}
+
+    def data(self, config: Config) -> tuple[Dataset, str]:
+        """Returns the data set and its checksum."""
+        if (source := (config.dataset, config.reading)) not in self._loaded:
+            dataset = load_data(config, self._code, self._messages.tell)
+            self._messages.say(dataset.describe())
+            self._loaded[source] = dataset, checksum(dataset)
+        return self._loaded[source]
+
+    def experiment(self, point: Point) -> Experiment:
+        dataset = self.data(point.config)[0]
+        with _naming(point):
+            config = suited(point.config, dataset, point.chosen, self._code, self.notes.setdefault)
+            return build_experiment(config, dataset, code=self._code)
+
+    def as_begun(self, point: Point, folders: Folders) -> tuple[Point, Experiment] | None:
+        """Returns the run under the defaults of formats 1 and 2, if it was begun under those."""
+        config = migration.with_earlier_defaults(point.config, point.preset, point.chosen)
+        # Neither the data nor the first weights chose an option then, but for the model.
+        chosen = tuple({*point.chosen, "partition"} - {"init"})
+        preset = point.preset if "preset" in point.chosen else point.preset and "paper"
+        earlier = point._replace(config=config, preset=preset, chosen=chosen)
+        with suppress(InputError):
+            experiment = self.experiment(earlier)
+            candidates = folders.candidates(experiment, self.data(config)[1])
+            if any(found.saved.config.lenient for found in candidates):
+                return earlier, experiment
+        return None
 
 
-def _find_folders(
-    wanted: dict[Config, str], out: Path, notify: Callable[[str], None]
-) -> dict[Config, tuple[Path, SavedConfig]]:
-    """By their options and never their names, which change as a grid grows."""
-
-    def identity(config: Config, data_checksum: str | None) -> tuple[Any, ...]:
-        return (*resume.fixed_options(config).values(), data_checksum)
-
-    checksums = {_source(replace(config, data_dir=None)): each for config, each in wanted.items()}
-    free: dict[tuple[Any, ...], list[tuple[Path, SavedConfig]]] = defaultdict(list)
-    for path in sorted(out.glob(f"*/{run_folder.CONFIG}")):
-        try:
-            saved = read_config(path)
-        except InputError as error:
-            notify(f"Passing over {error}")
-            continue
-        if digest := checksums.get(_source(replace(saved.config, data_dir=None))):
-            resume.check_data(path.parent, saved, digest)
-        free[identity(saved.config, saved.data_checksum)].append((path.parent, saved))
-
-    found = {}
-    # The closest matches first, so that no run extends a folder that another has as it is.
-    for fits in (
-        lambda saved, config: saved == config,
-        lambda saved, config: saved.rounds == config.rounds,
-        lambda saved, config: saved.rounds < config.rounds,
-    ):
-        for config in [config for config in wanted if config not in found]:
-            candidates = free[identity(config, wanted[config])]
-            if fitting := [entry for entry in candidates if fits(entry[1].config, config)]:
-                found[config] = max(fitting, key=lambda entry: entry[1].config.rounds)
-                candidates.remove(found[config])
-    return found
+@contextmanager
+def _naming(point: Point) -> Generator[None]:
+    try:
+        yield
+    except InputError as error:
+        message = f"The run {describe(point.place) or 'cannot start: '}{error}"
+        raise InputError(message) from error.__cause__
 
 
-class _Names:
-    def __init__(self, out: Path) -> None:
-        self._out = out
-        self._suffixes: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
-
-    def new(self, place: dict[str, Any]) -> Path:
-        name = ",".join(f"{axis}={_word(value)}" for axis, value in place.items()) or "run"
-        name = name[:_LONGEST_NAME].rstrip(".")
-        # No word holds a tilde, so a numbered name is never another run's plain one.
-        numbers = self._suffixes[name.lower()]
-        folders = (self._out / (name if n == 1 else f"{name}~{n}") for n in numbers)
-        return next(filter(is_unused, folders))
-
-
-def _word(value: Any) -> str:
-    text = "+".join(map(str, value)) if isinstance(value, tuple) else Path(str(value)).name
-    return re.sub(r"[^\w.+-]", "_", text, flags=re.ASCII)
+def _say_earlier(runs: list[PlannedRun], folders: Folders, messages: Messages) -> None:
+    """Says what became of the runs that an earlier release began."""
+    if kept := sum(run.experiment.config.lenient and run.folder.exists() for run in runs):
+        messages.say(
+            f"Runs that an earlier release began keep the options that they had: {kept:,}."
+        )
+    if folders.passed_over and not all(run.folder.exists() for run in runs):
+        messages.say(
+            f"Trained again, since their code or method may have changed in an upgrade: "
+            f"{some(sorted(folder.name for folder in folders.passed_over))}. "
+            "--allow-changed-code keeps them."
+        )

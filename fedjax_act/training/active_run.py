@@ -16,20 +16,23 @@ from fedjax_act.errors import InputError
 from fedjax_act.federated.algorithm import RoundInfo, State
 from fedjax_act.federated.loss import Variables
 from fedjax_act.storage import checkpoints, resume, run_folder
-from fedjax_act.storage.client_rows import compact
+from fedjax_act.storage.client_rows import compact, drawn_clients
 from fedjax_act.storage.lock import FolderLock
 from fedjax_act.storage.partition_file import write_partition
 from fedjax_act.storage.saved_config import read_config
+from fedjax_act.storage.secret import read_secret, write_secret
+from fedjax_act.training.blow_up import lasting_blow_up
 from fedjax_act.training.callbacks import Callback, Progress, added_metrics
 from fedjax_act.training.compiled import CompiledRound, Lane
 from fedjax_act.training.curves import Curves
 from fedjax_act.training.device import describe_failure
 from fedjax_act.training.experiment import Experiment
-from fedjax_act.training.setup_and_summary import write_config, write_summary
+from fedjax_act.training.setup_and_summary import Ending, is_at_chance, write_config, write_summary
 from fedjax_act.training.signals import signals_deferred
 from fedjax_act.training.trackers import trackers_of
 
 Line = dict[str, Any]
+_NAMING_CLIENTS = ("clients", "diverged_clients")
 _WORK_PER_SAVE = 5  # A state of many gigabytes is saved less often, so that most time trains.
 
 
@@ -67,7 +70,7 @@ class Run:
         self._compiled, self._lock, config = compiled, lock, experiment.config
         self._callbacks = [*callbacks, *trackers_of(config, callbacks)]
         self._started: list[Callback] = [Curves(config.title())]
-        self._stop_asked, self._save_seconds = False, 0.0
+        self._stop_asked, self._blew_up, self._save_seconds = False, False, 0.0
         self._preset, self._tuning = preset, compiled.tuning
         self._compiled_before, self._saved_at = compiled.compile_seconds, time.monotonic()
 
@@ -81,7 +84,13 @@ class Run:
                 f"{self.folder / run_folder.METRICS} has fewer rounds than the checkpoint. "
                 "Put back a whole copy."
             )
-        self._drawn = {client for line in lines for client in line["clients"]}
+        self._drawn = drawn_clients(self._restored) if self._restored else set()
+        self._inputs = experiment.inputs
+        if config.has_secret and path:
+            secret = {"secret": read_secret(self.folder)}
+            self._inputs = self._inputs._replace(
+                hyperparameters=self._inputs.hyperparameters | secret
+            )
         if path:
             earlier = read_config(self.folder).checksums.items()
             self._earlier_code = {o: each for o, each in earlier if lines or o == "init"}
@@ -91,6 +100,8 @@ class Run:
         with signals_deferred():
             (self.folder / run_folder.SUMMARY).unlink(missing_ok=True)
             write_config(self.folder, experiment, preset, compiled.tuning, self._earlier_code)
+            if config.has_secret and not path:  # Noise that is used twice would cancel.
+                write_secret(self.folder, self._inputs.hyperparameters["secret"])
             if not (path and (self.folder / run_folder.PARTITION).exists()):
                 clients, dataset = experiment.inputs.clients, experiment.dataset
                 write_partition(self.folder, clients, dataset, config.has_natural_clients)
@@ -98,13 +109,13 @@ class Run:
 
     def start(self) -> None:
         state = self._restored or self._compiled.initial_state(self.experiment)
-        inputs, rounds = self.experiment.inputs, self.experiment.config.rounds
+        inputs, rounds = self._inputs, self.experiment.config.rounds
         self.lane, self._restored = self._compiled.to_devices(state, inputs, rounds), None
         for callback in self._callbacks:
             callback.on_start(self._progress(self.rounds_done, {}))
             self._started.append(callback)
         if self.rounds_done == self.experiment.config.rounds:
-            self._end("finished")
+            self._finish()
 
     def record(self, trained: TrainedRound) -> None:
         """Take in the next round. A diverged one is logged, and the state before it is kept."""
@@ -112,16 +123,20 @@ class Run:
         info, scores, diverged = self._compiled.fetch(
             (trained.info, trained.scores, state.diverged)
         )
-        line = _line(round, info, trained.seconds)
-        if config.is_private:
-            line["epsilon"] = epsilon_after(config, round)
+        line = _line(round, info, trained.seconds, self.experiment.unsent_bytes(round))
         self._drawn.update(line["clients"])
+        if config.is_private:
+            line |= {"epsilon": epsilon_after(config, round)}
+            line |= {"epsilon_simulated": config.simulates_privacy}
+        if config.has_secret:  # The account counts on nobody knowing who took part.
+            line = {name: value for name, value in line.items() if name not in _NAMING_CLIENTS}
         reason = None
         if diverged:
             reason = f"In round {round}, {_not_finite(line.get('diverged_clients', []))}."
         elif scores is not None:
             line |= {name: float(score) for name, score in scores.items()}
-            if not math.isfinite(line["test_loss"]):
+            # The round in which a private run ends is published, so no sample may decide it.
+            if not (math.isfinite(line["test_loss"]) or config.reads_privately):
                 reason = f"After round {round}, the test loss was not finite."
         progress = self._progress(round, line, state)
         for hook in [] if reason else ["on_test"] * (scores is not None) + ["on_round"]:
@@ -139,8 +154,10 @@ class Run:
                 self.lane, self.rounds_done = (state, self.lane[1]), round
         for callback in self._started:
             callback.on_record(replace(progress, metrics={**line}))
-        if reason is not None or round == config.rounds:
-            self._end("diverged" if reason else "finished", reason)
+        if reason is not None:
+            self._end("diverged", reason)
+        elif round == config.rounds:
+            self._finish()
         elif self._stop_asked:
             self._end("stopped", f"A callback stopped the run after round {round}.")
         elif not config.checkpoint_seconds or time.monotonic() - self._saved_at >= max(
@@ -163,7 +180,7 @@ class Run:
 
     def _progress(self, round: int, line: Line, state: State | None = None) -> Progress:
         def fetch_variables() -> Variables:
-            return self._compiled.fetch((state or self.lane[0]).variables)
+            return self._compiled.fetch((state or self.lane[0]).tested)
 
         return Progress(
             round=round,
@@ -180,6 +197,14 @@ class Run:
     @cached_property
     def _model(self) -> nn.Module:
         return self.experiment.model(self.experiment.inputs.hyperparameters)
+
+    def _finish(self) -> None:
+        lines, dataset = run_folder.read_metrics(self.folder), self.experiment.dataset
+        at_chance = is_at_chance(lines[-1]["test_accuracy"], dataset.test["y"])
+        personal = self.experiment.traits.personal
+        reason = lasting_blow_up(lines, len(dataset.class_names), at_chance, personal)
+        self._blew_up = reason is not None
+        self._end("diverged" if reason else "finished", reason)
 
     def _end(self, status: str, reason: str | None = None) -> None:
         with signals_deferred():
@@ -204,22 +229,21 @@ class Run:
         # it tells a sweep that nothing is missing.
         with self._lock, ExitStack() as endings:
             compile_seconds = self._compiled.compile_seconds - self._compiled_before
-            endings.callback(
-                write_summary, self.folder, self.experiment, status, reason, compile_seconds
-            )
+            ending = Ending(status, reason, self._blew_up)
+            endings.callback(write_summary, self.folder, self.experiment, ending, compile_seconds)
             for callback in self._started:
                 endings.callback(callback.on_end, self._progress(self.rounds_done, {}))
 
 
-def _line(round: int, info: RoundInfo, seconds: float) -> Line:
+def _line(round: int, info: RoundInfo, seconds: float, unsent_bytes: int) -> Line:
     line = {
         "round": round,
         "clients": info.clients[info.clients >= 0].tolist(),
         "train_loss": float(info.train_loss),
         "images": int(info.samples),
         "seconds": seconds,
-        "bytes_up": int(info.senders) * info.upload_bytes,
-        "bytes_down": int(info.senders) * info.download_bytes,
+        "bytes_up": int(info.senders) * (info.upload_bytes - unsent_bytes),
+        "bytes_down": int(info.senders) * (info.download_bytes - unsent_bytes),
         **{name: float(value) for name, value in info.metrics.items()},
     }
     if culprits := info.clients[info.client_diverged].tolist():

@@ -44,7 +44,7 @@ class Progress:
 
     @property
     def variables(self) -> Variables:
-        """The server's model after this round, as NumPy arrays."""
+        """The model that the server tests after this round, as NumPy arrays."""
         return self._fetch_variables()
 
     def stop(self) -> None:

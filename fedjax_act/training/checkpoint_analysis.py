@@ -33,13 +33,6 @@ Findings = dict[str, Any]
 Advance = Callable[[], None]  # called after each piece of a long analysis
 
 
-def find_checkpoint(folder: Path, round: int | None) -> Path:
-    path = checkpoints.newest(folder) if round is None else checkpoints.of_round(folder, round)
-    if path is None:
-        raise InputError(f"{folder} has no checkpoint. Repeat the run with --config={folder}.")
-    return path
-
-
 class CheckpointAnalysis:
     """Subsets and directions follow `seed` alone, so all runs on one data set share them."""
 
@@ -60,8 +53,9 @@ class CheckpointAnalysis:
             Messages().warn(f"{folder}: {doubt}")
         self._model = self.experiment.model(self.experiment.inputs.hyperparameters)
 
-    def restore(self, path: Path) -> None:
-        self._stored = checkpoints.restore(path, self._shapes)
+    def restore(self, round: int | None) -> None:
+        restore = partial(checkpoints.restore, shapes=self._shapes)
+        self._stored = checkpoints.read_latest(self.folder, round, restore)
         self._state = jax.device_put(with_tables(self._stored, None))
         self.round = int(self._stored.round)
 
@@ -82,7 +76,7 @@ class CheckpointAnalysis:
         return names[label], test["x"][test["y"] == label][:count]
 
     def distribution(self, images: np.ndarray, limits: tuple[float, float]) -> Distribution:
-        return jax.device_get(self._histogram(self._state.variables, images, limits=limits))
+        return jax.device_get(self._histogram(self._state.tested, images, limits=limits))
 
     def train_clients(self, count: int) -> tuple[list[int], PyTree]:
         """Their ids, and their stacked models on the host."""
@@ -110,7 +104,7 @@ class CheckpointAnalysis:
         return {"layers": _pairwise({name: distances[name] for name in self._layer_order()})}
 
     def landscape(self, images: int, points: int, span: float, advance: Advance) -> Findings:
-        subset, variables = self._test_subset(images), self._state.variables
+        subset, variables = self._test_subset(images), self._state.tested
         batch_size = self.experiment.tuning.eval_batch_size
         steps = np.linspace(-span, span, points, dtype=np.float32)
         directions = jax.jit(landscape_directions)(jax.random.key(self._seed), variables["params"])

@@ -100,7 +100,7 @@ class CompiledRound:
         placed, on_devices = self._everywhere((moved, inputs))
         placed = replace(placed, key=jax.random.wrap_key_data(placed.key))
         if self._feed:
-            placed = self._feed.start(state, placed, inputs.clients, rounds or config.rounds)
+            placed = self._feed.start(state, placed, inputs, rounds or config.rounds)
         return placed, on_devices
 
     def compile_round(self, lanes: Sequence[Lane]) -> Any:

@@ -22,6 +22,7 @@ from fedjax_act.config.builders import (
 from fedjax_act.config.hyperparameters import Hyperparameters, hyperparameters_of
 from fedjax_act.config.model_check import MethodTraits, method_traits, model_cost, model_shapes
 from fedjax_act.config.options import Config
+from fedjax_act.config.programs import network_checksums, round_checksums
 from fedjax_act.config.settle import settle
 from fedjax_act.config.user_code import UserCode, blamed_on
 from fedjax_act.data.augment import Augment, crop_and_flip
@@ -38,15 +39,17 @@ from fedjax_act.data.sources.registry import read_dataset
 from fedjax_act.federated.algorithm import Algorithm, RoundInfo, State
 from fedjax_act.federated.calibration import calibrate
 from fedjax_act.federated.classifier import classifier, evaluate, evaluate_by_class, residuals
-from fedjax_act.keys import Purpose, derive
+from fedjax_act.keys import Purpose, derive, with_secret
 from fedjax_act.nn.adapter import initialize
 from fedjax_act.nn.conv.dispatch import convolution_method
 from fedjax_act.nn.cost import Cost
 from fedjax_act.nn.inputs import Standardized
-from fedjax_act.storage.weights import Weights, fit_weights, read_weights
+from fedjax_act.storage.fitting import fit_weights
+from fedjax_act.storage.secret import new_secret
+from fedjax_act.storage.weights import read_weights
 from fedjax_act.training import client_accuracy
 from fedjax_act.training.tuning import Tuning, feeds_from_host, tune
-from fedjax_act.trees import PyTree, take_rows
+from fedjax_act.trees import PyTree, count_bytes, take_rows
 
 _RESIDUAL_SAMPLES, _MADE_UP_SAMPLES = 5000, 256
 
@@ -93,18 +96,22 @@ class Experiment:
             return Start()
         shape, names = self.dataset.train["x"].shape[1:], self.dataset.class_names
         shapes = model_shapes(self.config, shape, len(names), self.code)
+        model = self.model(hyperparameters_of(self.config))
         with blamed_on("--init", source):
-            weights = self.code.remembered(_read_weights, source)
-            variables, note = fit_weights(weights, shapes, self.cost.head, names)
+            weights = read_weights(source, self.code)
+            variables, note = fit_weights(weights, model, shapes, shape, self.cost.head, names)
         return Start(variables, {"init": weights.checksum}, note and f"--init {source}: {note}")
 
     @cached_property
     def data_checksum(self) -> str:
         return checksum(self.dataset)
 
-    @property
+    @cached_property
     def checksums(self) -> dict[str, str]:
-        return self.code.checksums(self.config)
+        """Those of the user's code and split, by option, and of the programs that use the code."""
+        config, classes = self.config, len(self.dataset.class_names)
+        traced = config, self.dataset.train["x"].shape[1:], classes, self.code
+        return self.code.checksums(config) | network_checksums(*traced) | round_checksums(*traced)
 
     @cached_property
     def inputs(self) -> RunInputs:
@@ -112,7 +119,10 @@ class Experiment:
         tests = client_accuracy.client_tests(
             self.config, self.dataset, clients, self.traits.personal
         )
-        return RunInputs(hyperparameters_of(self.config), clients, tests)
+        hyperparameters = hyperparameters_of(self.config)
+        if self.config.has_secret:  # A run that goes on from a checkpoint puts its own here.
+            hyperparameters["secret"] = new_secret()
+        return RunInputs(hyperparameters, clients, tests)
 
     @property
     def devices(self) -> int:
@@ -143,32 +153,45 @@ class Experiment:
         algorithm = self._algorithm(inputs.hyperparameters)
         return algorithm.init(derive(key, Purpose.TRAINING), variables, clients=rows)
 
-    def draw(self, key: jax.Array, round: jax.Array) -> jax.Array:
+    def draw(self, hyperparameters: Hyperparameters, key: jax.Array, round: jax.Array) -> jax.Array:
         """The ids of a round's cohort."""
         draw = draw_poisson_ids if self.config.is_private else draw_ids
+        key = self._drawing_key(hyperparameters, key, round)
         return draw(key, round, self.config.clients, self.config.cohort_size)
 
     def round(self, state: State, inputs: RunInputs, data: PyTree) -> tuple[State, RoundInfo]:
         draw = poisson_sample if self.config.is_private else sample
-        cohort = draw(state.key, state.round, inputs.clients, self.config.cohort_size)
+        key = self._drawing_key(inputs.hyperparameters, state.key, state.round)
+        cohort = draw(key, state.round, inputs.clients, self.config.cohort_size)
         return self.round_of(inputs.hyperparameters, state, data, cohort)
 
     def round_of(
         self, hyperparameters: Hyperparameters, state: State, data: PyTree, cohort: Cohort
     ) -> tuple[State, RoundInfo]:
         with self._arithmetic():
-            return self._algorithm(hyperparameters, state.round).step(state, data, cohort)
+            after, info = self._algorithm(hyperparameters, state).step(state, data, cohort)
+        if self.config.norm == "fixbn":
+            after = _holding_statistics(after, state, state.round >= hyperparameters["fixbn_round"])
+        return after, info
+
+    def unsent_bytes(self, round: int) -> int:
+        """Returns what a round's report counts each way, but no client sends: frozen statistics."""
+        config, shape = self.config, self.dataset.train["x"].shape[1:]
+        if config.norm != "fixbn" or round <= (config.fixbn_round or 0):
+            return 0
+        shapes = model_shapes(config, shape, len(self.dataset.class_names), self.code)
+        return count_bytes(shapes.get("batch_stats"))
 
     def client_models(self, state: State, data: PyTree, cohort: Cohort) -> PyTree:
         """The cohort's, once it has trained the next round."""
         with self._arithmetic():
-            algorithm = self._algorithm(self.inputs.hyperparameters, state.round)
+            algorithm = self._algorithm(self.inputs.hyperparameters, state)
             return algorithm.client_models(state, data, cohort)
 
     def evaluate(self, state: State, inputs: RunInputs, splits: PyTree) -> dict[str, jax.Array]:
         """What a tested round adds to its line of metrics."""
         with self._arithmetic():
-            return self._evaluate(state, inputs, **splits)
+            return self._evaluate(replace(state, variables=state.tested), inputs, **splits)
 
     def _evaluate(
         self,
@@ -213,15 +236,26 @@ class Experiment:
     def standardization(self) -> tuple[tuple[float, ...], ...]:
         return standardization(self.config, self.dataset)
 
-    def _algorithm(
-        self, hyperparameters: Hyperparameters, rounds_done: jax.Array | None = None
-    ) -> Algorithm:
+    def _drawing_key(
+        self, hyperparameters: Hyperparameters, key: jax.Array, round: jax.Array
+    ) -> jax.Array:
+        """Returns the key of a round's cohort and of privacy's noise, given the state's."""
+        if self.config.has_secret:
+            return with_secret(key, round, hyperparameters["secret"])
+        if self.config.is_private and self.config.dp_seed is not None:
+            return derive(key, Purpose.SECRET, self.config.dp_seed)
+        return key
+
+    def _algorithm(self, hyperparameters: Hyperparameters, state: State | None = None) -> Algorithm:
+        """Only an algorithm that is to train needs the `state` before its round."""
+        noise_key = state and self._drawing_key(hyperparameters, state.key, state.round)
         return build_algorithm(
             self.config,
             hyperparameters,
-            classifier(self.model(hyperparameters, rounds_done)),
+            classifier(self.model(hyperparameters, state and state.round)),
             self.code,
             len(self.dataset.class_names),
+            noise_key,
             augment=self.augment,
             client_chunk=self.tuning.client_chunk,
             micro_batch_size=self.tuning.micro_batch_size,
@@ -250,8 +284,18 @@ class Experiment:
         return sizes
 
 
-def _read_weights(source: str, code: UserCode) -> Weights:
-    return read_weights(source)
+def _holding_statistics(after: State, before: State, frozen: jax.Array) -> State:
+    """Once FixBN's statistics are frozen, neither noise nor an attacker may move them."""
+
+    def held(variables: PyTree) -> PyTree:
+        if "batch_stats" not in (variables or {}):
+            return variables
+        statistics = (each["batch_stats"] for each in (before.variables, variables))
+        return {**variables, "batch_stats": optax.tree.where(frozen, *statistics)}
+
+    return replace(
+        after, variables=held(after.variables), tested_variables=held(after.tested_variables)
+    )
 
 
 def load_data(
@@ -268,7 +312,7 @@ def build_experiment(
     code = code or UserCode()
     config = settle(config, dataset, code)
     shapes = dataset.train["x"].shape[1:], len(dataset.class_names)
-    augment = crop_and_flip(padding=config.crop_padding, flip=config.flip)
+    augment = crop_and_flip(padding=config.crop_padding or 0, flip=bool(config.flip))
     return Experiment(
         config=config,
         dataset=dataset,

@@ -10,6 +10,7 @@ from jax import export
 
 from fedjax_act.config.builders import build_network, standardization
 from fedjax_act.config.hyperparameters import hyperparameters_of
+from fedjax_act.config.programs import PROGRAMS, network_checksums
 from fedjax_act.config.settle import resolve
 from fedjax_act.config.user_code import UserCode, blamed_on
 from fedjax_act.data.dataset import checksum
@@ -21,8 +22,7 @@ from fedjax_act.nn.conv.native.build import kernel_choice
 from fedjax_act.nn.inputs import Standardized
 from fedjax_act.storage import checkpoints, resume, run_folder
 from fedjax_act.storage.lock import check_writable, is_unused
-from fedjax_act.storage.weights import WEIGHTS, by_name
-from fedjax_act.training.checkpoint_analysis import find_checkpoint
+from fedjax_act.storage.weights import WEIGHTS, by_name, network_options
 from fedjax_act.training.experiment import load_data
 from fedjax_act.training.progress import Messages
 from fedjax_act.training.setup_and_summary import describe_input
@@ -34,27 +34,28 @@ _PLATFORMS = ("cpu", "cuda", "tpu")
 def export_run(
     folder: Path, out: Path, round: int | None, allow_changed_code: bool, messages: Messages
 ) -> None:
-    saved, path, code = resume.saved_run(folder), find_checkpoint(folder, round), UserCode()
-    config, summary = resolve(saved.config), run_folder.read_summary(folder) or {}
+    saved, code = resume.saved_run(folder), UserCode()
+    config, (round, variables) = resolve(saved.config), checkpoints.read_model(folder, round)
     check_writable(out)
     if not is_unused(out):
         raise InputError(f"--out {out} is not empty. Name a new folder.")
-    network_code = code.code_checksums(config, ("model", "act"))
-    for doubt in resume.check_code(folder, saved, network_code, allow_changed_code):
-        messages.warn(doubt)
-    if "input" not in summary:  # It was killed, or is of format 1.
+    written = code.code_checksums(config, PROGRAMS["network"])
+    data = saved.about or run_folder.read_summary(folder) or {}
+    if "input" not in data:  # It is of format 1, or of format 2 and was killed.
         dataset = load_data(config, code, messages.tell)
         resume.check_data(folder, saved, checksum(dataset))
         sample = describe_input(dataset, standardization(config, dataset))
-        summary = {"input": sample, "class_names": dataset.class_names}
-    sample, names = summary["input"], list(summary["class_names"])
-    shape, variables = tuple(sample["shape"]), checkpoints.read(path)["variables"]
+        data = {"input": sample, "class_names": dataset.class_names}
+    sample, names = data["input"], list(data["class_names"])
+    shape = tuple(sample["shape"])
+    now = written | network_checksums(config, shape, len(names), code)
+    for doubt in resume.check_code(folder, saved, now, allow_changed_code):
+        messages.warn(doubt)
     network = build_network(config, hyperparameters_of(config), shape, len(names), code)
     model = Standardized(network, tuple(sample["mean"]), tuple(sample["deviation"]))
     with blamed_on("--model", config.model):
         function = _serialized(model, variables, shape, sample["dtype"])
-    about = {"model": config.model, "act": config.act, "norm": config.norm, "round": int(path.name)}
-    about |= {"class_names": names, "input": sample}
+    about = network_options(config) | {"round": round, "class_names": names, "input": sample}
     metadata = {name: json.dumps(value) for name, value in about.items()}
     arrays = {name: np.array(leaf, order="C") for name, leaf in by_name(variables).items()}
     out.mkdir(parents=True, exist_ok=True)
@@ -62,7 +63,7 @@ def export_run(
     run_folder.write_atomically(out / FUNCTION, function)
     run_folder.write_json(out / DESCRIPTION, about)
     files = f"{WEIGHTS}, {FUNCTION} and {DESCRIPTION}"
-    messages.say(f"Wrote the server's model of round {path.name} to {out}: {files}.")
+    messages.say(f"Wrote the server's model of round {round} to {out}: {files}.")
 
 
 def _serialized(

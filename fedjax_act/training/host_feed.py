@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fedjax_act.data.clients import Clients, Cohort
+from fedjax_act.data.clients import Cohort
 from fedjax_act.data.feed import CohortFeed, OnHost
 from fedjax_act.federated.algorithm import State, tables_of
 from fedjax_act.storage.client_rows import CompactState, with_tables
 from fedjax_act.training.client_store import HostTables, Written
-from fedjax_act.training.experiment import Experiment
+from fedjax_act.training.experiment import Experiment, RunInputs
 from fedjax_act.trees import PyTree
 
 
@@ -32,7 +32,7 @@ class _Ahead:
     """What one run's rounds have in common: its feed, and the shares that are being fetched."""
 
     feed: CohortFeed
-    key: np.ndarray
+    draw: Callable[[int], jax.Array]  # gives a round's cohort
     fetching: dict[int, Future[_Share]] = field(default_factory=dict)
     latest: tuple[int, Any] = (-1, None)
 
@@ -56,19 +56,22 @@ class HostFeed:
         self, experiment: Experiment, place: Callable[..., PyTree], fetch: Callable[..., PyTree]
     ) -> None:
         self._experiment, self._place, self._fetch = experiment, place, fetch
-        self._draw = jax.jit(lambda key, n: experiment.draw(jax.random.wrap_key_data(key), n))
+        self._draw = jax.jit(
+            lambda values, key, n: experiment.draw(values, jax.random.wrap_key_data(key), n)
+        )
         self._fetcher, self._tested = ThreadPoolExecutor(1), []
 
-    def start(self, host: State, placed: State, clients: Clients, rounds: int) -> FedState:
+    def start(self, host: State, placed: State, inputs: RunInputs, rounds: int) -> FedState:
         """`placed` is `host` on the devices, without its tables."""
+        clients, draw = inputs.clients, partial(self._draw, inputs.hyperparameters, host.key)
         count, size = len(clients.sizes), self._experiment.config.cohort_size
-        room = len(self._draw(host.key, 0))
+        room = len(draw(0))
         ids = host.client_ids if isinstance(host, CompactState) else np.arange(count)
         tables = HostTables.start(tables_of(host), ids, count, rounds * room)
         feed = CohortFeed(
             self._experiment.dataset.train, clients, size, self._experiment.config.is_private
         )
-        ahead = _Ahead(feed, np.asarray(host.key))
+        ahead = _Ahead(feed, draw)
         return FedState(**vars(placed), tables=tables, rounds_tried=int(host.round), ahead=ahead)
 
     def arguments(self, state: Any) -> tuple[State, PyTree, Cohort]:
@@ -113,6 +116,6 @@ class HostFeed:
         return with_tables(state, structure.unflatten(on_host))
 
     def _share(self, state: FedState, round: int) -> _Share:
-        ids = np.asarray(self._draw(state.ahead.key, round))
+        ids = np.asarray(state.ahead.draw(round))
         samples, cohort = self._place(state.ahead.feed.gather(ids))
         return _Share(ids, samples, cohort, state.tables.read(ids))

@@ -14,7 +14,6 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from fedjax_act.config.options import Config
-from fedjax_act.config.presets import with_model_for
 from fedjax_act.config.user_code import UserCode
 from fedjax_act.errors import InputError
 from fedjax_act.federated.algorithm import RoundInfo, State, tables_of
@@ -24,6 +23,7 @@ from fedjax_act.training.compiled import CompiledRound, Lane
 from fedjax_act.training.device import visible_mesh
 from fedjax_act.training.experiment import Experiment, RunInputs, build_experiment, load_data
 from fedjax_act.training.signals import Interrupted, signals_noted
+from fedjax_act.training.suiting import suited
 from fedjax_act.training.tuning import Fit, Tuning
 
 _EXIT = "exit"
@@ -75,9 +75,9 @@ class Leader:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
 
-    def announce(self, config: Config, given: Sequence[str]) -> None:
+    def announce(self, config: Config, chosen: Sequence[str]) -> None:
         """Before the data is loaded, so that all hosts load side by side."""
-        order = {"host": socket.gethostname(), "config": asdict(config), "given": list(given)}
+        order = {"host": socket.gethostname(), "config": asdict(config), "chosen": list(chosen)}
         self._cluster.exchange(order)
 
     def compiled(self, experiment: Experiment, notify: Callable[[str], None]) -> CompiledRound:
@@ -129,7 +129,7 @@ def _train(
     try:
         config = Config(**order["config"])
         dataset = load_data(config, code)
-        config = with_model_for(dataset, config, order["given"])
+        config = suited(config, dataset, order["chosen"], code)
         experiment = build_experiment(config, dataset, visible_mesh(), code)
     except (InputError, OSError, MemoryError) as error:
         cluster.exchange({"error": str(error)})

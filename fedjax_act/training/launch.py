@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import jax
 
 from fedjax_act.config.effects import idle_flags
+from fedjax_act.config.model_check import method_alone, network_alone
 from fedjax_act.config.objects import name_objects
 from fedjax_act.config.options import Config
-from fedjax_act.config.presets import known_troubles, with_model_for
+from fedjax_act.config.programs import PROGRAMS
 from fedjax_act.config.settle import resolve
 from fedjax_act.config.stages import describe_account, epsilon_after
 from fedjax_act.config.user_code import UserCode
@@ -23,7 +24,6 @@ from fedjax_act.nn.conv.native.build import uses_kernels
 from fedjax_act.storage import checkpoints, lock, resume, run_folder
 from fedjax_act.storage.loading import SavedRun, load_run, with_objects
 from fedjax_act.storage.saved_config import SavedConfig
-from fedjax_act.storage.versions import describe_versions, versions
 from fedjax_act.training import exit_codes, hosts
 from fedjax_act.training.active_run import Run
 from fedjax_act.training.blow_up import BlowUpWarning
@@ -51,8 +51,10 @@ from fedjax_act.training.request import (
     make_request,
 )
 from fedjax_act.training.run_cost import RunCost, check_memory, count_run_cost
+from fedjax_act.training.suiting import suited
 from fedjax_act.training.trackers import trackers_of
 from fedjax_act.training.tuning import describe_measured
+from fedjax_act.version import describe_versions, versions
 
 
 class Outcome(NamedTuple):
@@ -91,7 +93,7 @@ def run(
     """
     messages, code = Messages.for_library(quiet), UserCode()
     watchers = check_callbacks(callbacks) + [RoundDisplay()] * (not quiet)
-    given = check_keywords(RunFlags, name_objects(options, code, messages.tell))
+    given = check_keywords(RunFlags, name_objects(options, code))
     exit_code, config, folder = launch(given, code, watchers, messages)
     if folder is None:
         if exit_code not in (exit_codes.FINISHED, exit_codes.DIVERGED):
@@ -146,14 +148,11 @@ def _run(
             messages.warn(warning)
         say(request.origin)
         if leader:
-            leader.announce(config, request.given)
+            leader.announce(config, request.chosen)
         dataset = load_data(config, code, messages.tell)
         say(dataset.describe())
-        fitted = with_model_for(dataset, config, request.given)
-        experiment = build_experiment(fitted, dataset, visible_mesh(), code)
-        for doubt in [*code.doubts, *known_troubles(experiment.config)]:
-            messages.warn(doubt)
-        return experiment
+        fitted = suited(config, dataset, request.chosen, code, say)
+        return build_experiment(fitted, dataset, visible_mesh(), code)
 
     with ExitStack() as held:
         locked = saved = None
@@ -166,9 +165,8 @@ def _run(
             ):
                 settled = prepare().config
             resume.check_options(out, saved.config, settled)
-            for doubt in resume.check_code(
-                out, saved, code.checksums(settled), request.allow_changed_code
-            ):
+            checksums = prepare().checksums if code.checksums(settled) else {}
+            for doubt in resume.check_code(out, saved, checksums, request.allow_changed_code):
                 messages.warn(doubt)
             if resume.has_ended(out, settled) and not request.dry_run:
                 if (config.dataset, config.reading) != (saved.config.dataset, saved.config.reading):
@@ -184,7 +182,7 @@ def _run(
         if not (saved and out and checkpoints.newest(out)) and experiment.start.note:
             say(experiment.start.note)
         if request.repeats and not saved:
-            for name in _differences(request.repeats, experiment):
+            for name in dict.fromkeys(_differences(request.repeats, experiment)):
                 messages.warn(f"{name} differs from that run's, so the results will.")
         if saved and (news := describe_versions([saved.versions, versions()])):
             messages.warn(f"the run goes on under other versions: {news}.")
@@ -232,7 +230,7 @@ def _conclude(config: Config, folder: Path, say: Callable[[str], None]) -> Outco
     if summary.get("epsilon"):
         say(
             f"It spent epsilon {summary['epsilon']:.4g} at delta {summary['delta']:g} "
-            f"({summary['epsilon_for']})."
+            f"({describe_account(config)})."
         )
     if "picked_round" in summary:
         say(
@@ -256,10 +254,13 @@ def _differences(repeated: SavedConfig, experiment: Experiment) -> Iterator[str]
         experiment.data_checksum,
     ):
         yield "the data"
-    for option, checksum in {**experiment.checksums, **experiment.start.checksums}.items():
-        name, recorded = getattr(now, option), repeated.checksums.get(option, [checksum])
-        if name == getattr(then, option) and recorded != [checksum]:
-            yield resume.describe_own(option, name)
+    checksums = {**experiment.checksums, **experiment.start.checksums}
+    same_programs = network_alone(then) == network_alone(now) and method_alone(
+        then
+    ) == method_alone(now)
+    for part in resume.changed_parts(repeated, checksums):
+        if same_programs if part in PROGRAMS else getattr(now, part) == getattr(then, part):
+            yield resume.describe_own(now, part)
 
 
 def _say_idle(
@@ -276,7 +277,7 @@ def _describe(experiment: Experiment, cost: RunCost) -> str:
     config, count = experiment.config, f"{experiment.devices} x " * (experiment.devices > 1)
     lines = []
     if "client" in experiment.dataset.train and not config.has_natural_clients:
-        lines.append("The data has clients of its own, which --partition=natural uses.")
+        lines.append("The data's own clients are dealt out afresh. --partition=natural keeps them.")
     trained = f" ({experiment.traits.trained_parameters:,} train)" * bool(config.freeze)
     lines += [
         f"{config.title()}.",
@@ -294,6 +295,10 @@ def _describe(experiment: Experiment, cost: RunCost) -> str:
             f"{epsilon_after(config, config.rounds):.4g} at delta {config.dp_delta:g} "
             f"({describe_account(config)})."
         )
+        if config.has_secret:
+            lines.append(
+                f"Give nobody the run's file {run_folder.SECRET!r}, which the noise follows."
+            )
     elif config.dp_clip:
         lines.append(
             "Uploads are clipped, which is not private without --dp-epsilon or --dp-noise."

@@ -84,6 +84,8 @@ def round_progress(rounds: int, before: int) -> Generator[Callable[[dict[str, An
         loss = "not finite" if line.get("images", 1) else "of no sample"
         loss = loss if line["train_loss"] is None else f"{line['train_loss']:.4g}"
         spent = f", epsilon {line['epsilon']:.3g}" if line.get("epsilon") else ""
+        if line.get("epsilon_simulated"):
+            spent += " (simulated)"
         status = f"loss {loss}, {accuracy}{spent}, {left} left"
         bar.update(task, completed=done, description=status)
         if bar.disable:

@@ -9,9 +9,16 @@ import jax
 
 from fedjax_act.config import checks
 from fedjax_act.config.options import OPTIONS, Config, flag_of, option
-from fedjax_act.config.presets import PRESETS, amend, preset_config
+from fedjax_act.config.presets import (
+    DEFAULT_PRESET,
+    INIT_OPTIONS,
+    PRESETS,
+    amend,
+    preset_config,
+    repeat,
+)
 from fedjax_act.errors import InputError, suggestion
-from fedjax_act.storage import resume
+from fedjax_act.storage import migration, resume
 from fedjax_act.storage.lock import is_unused
 from fedjax_act.storage.saved_config import SavedConfig, read_config
 
@@ -66,6 +73,7 @@ class RunFlags(Flags):
 class Request:
     config: Config
     given: tuple[str, ...]  # the options that the user named
+    chosen: tuple[str, ...]  # those, and those that a saved run has fixed
     preset: str | None
     origin: str  # tells the user where the options came from
     repeats: SavedConfig | None  # what --config names
@@ -107,14 +115,22 @@ def make_request(given: dict[str, Any]) -> Request:
     resumes = given.get("resume") or (out and given.get("start_or_resume") and not is_unused(out))
     resumed = resume.saved_run(out) if out and resumes else None
     options = {name: given[name] for name in OPTIONS if name in given}
+    named = tuple(options)
+    if resumed:  # What the data, the first weights or an earlier default decided stays.
+        decided = (*migration.CHANGED_DEFAULTS, *(INIT_OPTIONS if resumed.config.init else ()))
+        options = {name: getattr(resumed.config, name) for name in decided} | options
+    chosen = set(options)
     if "config" in given:
         saved = read_config(Path(given["config"]).expanduser())
-        config, origin = amend(saved.config, **options), f"Options from {given['config']}."
+        config, chosen = repeat(saved.config, saved.named, **options)
+        origin = f"Options from {given['config']}."
     elif resumed and preset is None:
         config, origin = amend(resumed.config, **options), f"Options from {out}."
     else:
-        preset, origin = (preset, f"Preset {preset}.") if preset else _preset_for_hardware()
+        preset, origin = (preset, f"Preset {preset}.") if preset else _default_preset(options)
         config = preset_config(preset, **options)
+    if resumed:
+        chosen.discard("init")  # Its source may be gone by now.
     if resumed and resumed.config.is_private and config.is_private:
         # Its noise stays, and so does its budget, unless another is given.
         own = ("dp_noise", "dp_epsilon")
@@ -123,7 +139,8 @@ def make_request(given: dict[str, Any]) -> Request:
         )
     return Request(
         config=config,
-        given=tuple(options),
+        given=named,
+        chosen=tuple(chosen),
         preset=resumed.preset if resumed else preset,
         origin=origin,
         repeats=saved,
@@ -134,14 +151,14 @@ def make_request(given: dict[str, Any]) -> Request:
     )
 
 
-def _preset_for_hardware() -> tuple[str, str]:
-    if jax.default_backend() == "cpu":
+def _default_preset(options: Mapping[str, Any]) -> tuple[str, str]:
+    """The hardware chooses only for a command that names no data, which is a first try."""
+    if jax.default_backend() == "cpu" and not options.keys() & {"dataset", "data_dir"}:
         return "quick", (
-            "Preset quick, because this is a CPU. "
-            "--preset=paper runs the paper's protocol, which takes most of a day here."
+            "Preset quick, because this is a CPU and no --dataset is named. "
+            f"--preset={DEFAULT_PRESET} runs CIFAR-10 at full size, which takes most of a day here."
         )
-    return "clipped", (
-        f"Preset clipped, because this is a {jax.default_backend().upper()}. "
-        "It is --preset=paper with --clip-norm=2, without which Tanh and HardTanh can blow up. "
-        "--preset=quick is a short run that needs no download."
+    return DEFAULT_PRESET, (
+        f"Preset {DEFAULT_PRESET}: the paper's protocol at full size, with --clip-norm=2. "
+        "--preset=quick is a short run."
     )

@@ -3,7 +3,7 @@
 import math
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,10 +12,16 @@ from fedjax_act.config.stages import describe_account
 from fedjax_act.data.dataset import Dataset
 from fedjax_act.nn.conv.native.build import uses_kernels
 from fedjax_act.storage.run_folder import CONFIG, FORMAT_VERSION, SUMMARY, read_metrics, write_json
-from fedjax_act.storage.versions import versions
 from fedjax_act.training.device import describe_device, product_type
 from fedjax_act.training.experiment import Experiment
 from fedjax_act.training.tuning import Tuning
+from fedjax_act.version import versions
+
+
+class Ending(NamedTuple):
+    status: str
+    reason: str | None
+    blew_up: bool  # whether it counts as diverged although all of its rounds were finite
 
 
 def write_config(
@@ -42,13 +48,14 @@ def write_config(
         "device": describe_device() | {"products": products, "kernels": kernels} | asdict(tuning),
         "data_checksum": experiment.data_checksum,
         "checksums": code,
+        **_about_data(experiment),
         **_attackers(experiment),
     }
     write_json(folder / CONFIG, record)
 
 
 def write_summary(
-    folder: Path, experiment: Experiment, status: str, reason: str | None, compile_seconds: float
+    folder: Path, experiment: Experiment, ending: Ending, compile_seconds: float
 ) -> None:
     # From the file, so that it covers the rounds of earlier processes too.
     lines = read_metrics(folder)
@@ -56,29 +63,32 @@ def write_summary(
     accuracies, last = [line["test_accuracy"] for line in tested], tested[-1] if tested else {}
     images, seconds = (sum(line[name] for line in lines) for name in ("images", "seconds"))
     labels = experiment.dataset.test["y"]
-    chance = float(np.bincount(labels).max() / len(labels))
-    # Two standard errors, but no more than a small test split leaves room for.
-    margin = min(2 * math.sqrt(chance * (1 - chance) / len(labels)), (1 - chance) / 4)
     summary = {
-        "status": status,
-        "reason": reason,
+        **ending._asdict(),
         "rounds": len(lines),
         "final_accuracy": accuracies[-1] if accuracies else None,
         "best_accuracy": max(accuracies, default=None),
-        "chance_accuracy": chance,
-        "at_chance": bool(accuracies) and chance < 1 and accuracies[-1] <= chance + margin,
+        "chance_accuracy": _chance(labels),
+        "at_chance": bool(accuracies) and is_at_chance(accuracies[-1], labels),
         **{name: value for name, value in last.items() if name.startswith("client_accuracy")},
         **_picked(tested),
         **_privacy(experiment.config, lines),
         **_attackers(experiment),
         "test_held_out": experiment.dataset.held_out,
-        "class_names": experiment.dataset.class_names,
-        "input": describe_input(experiment.dataset, experiment.standardization),
+        **_about_data(experiment),
         "devices_used": experiment.devices,
         "images_per_second": images / seconds if lines else None,
         "compile_seconds": compile_seconds,
     }
     write_json(folder / SUMMARY, summary)
+
+
+def is_at_chance(accuracy: float, labels: np.ndarray) -> bool:
+    """Returns whether always guessing the commonest of the `labels` does about as well."""
+    chance = _chance(labels)
+    # Two standard errors, but no more than a small test split leaves room for.
+    margin = min(2 * math.sqrt(chance * (1 - chance) / len(labels)), (1 - chance) / 4)
+    return chance < 1 and accuracy <= chance + margin
 
 
 def describe_input(dataset: Dataset, scaling: tuple[tuple[float, ...], ...]) -> dict[str, Any]:
@@ -87,6 +97,15 @@ def describe_input(dataset: Dataset, scaling: tuple[tuple[float, ...], ...]) -> 
     stored = {"shape": samples.shape[1:], "dtype": samples.dtype.name}
     divisor = 1 if dataset.has_features else 255
     return stored | {"divisor": divisor, "mean": mean, "deviation": deviation}
+
+
+def _chance(labels: np.ndarray) -> float:
+    return float(np.bincount(labels).max() / len(labels))
+
+
+def _about_data(experiment: Experiment) -> dict[str, Any]:
+    sample = describe_input(experiment.dataset, experiment.standardization)
+    return {"class_names": experiment.dataset.class_names, "input": sample}
 
 
 def _picked(tested: list[dict[str, Any]]) -> dict[str, Any]:
@@ -105,7 +124,12 @@ def _privacy(config: Config, lines: list[dict[str, Any]]) -> dict[str, Any]:
     if not config.is_private:
         return {}
     spent = lines[-1]["epsilon"] if lines else 0.0
-    return {"epsilon": spent, "delta": config.dp_delta, "epsilon_for": describe_account(config)}
+    return {
+        "epsilon": spent,
+        "delta": config.dp_delta,
+        "epsilon_for": describe_account(config),
+        "epsilon_simulated": config.simulates_privacy,
+    }
 
 
 def _attackers(experiment: Experiment) -> dict[str, Any]:

@@ -3,9 +3,9 @@
 from typing import Unpack
 
 from fedjax_act.federated.algorithm import Algorithm
+from fedjax_act.federated.federate import federate
 from fedjax_act.federated.loss import Loss
 from fedjax_act.federated.options import ClientOptimizer, Keywords
-from fedjax_act.federated.rounds import federate
 from fedjax_act.federated.rule import Rule
 
 
@@ -26,8 +26,8 @@ def fedavg(loss: Loss, optimizer: ClientOptimizer, **options: Unpack[Keywords]) 
         aggregation: "uniform", the default, weighs the cohort equally and "samples" by size.
             "population" weighs by the share of all clients' samples, which shrinks the step.
         server_optimizer: Gets the negated mean update of `params` as its gradient. The default,
-            `optax.sgd(1.0)`, moves to the mean. With momentum this is FedAvgM, with `optax.adam`
-            FedAdam, and with `optax.yogi` FedYogi.
+            `optax.sgd(1.0)`, moves to the mean. With momentum this is FedAvgM, with
+            `server_adam()` FedAdam, and with `server_yogi()` FedYogi.
         keep_momentum: Each client keeps its optimiser's state between rounds. `init` then
             needs the number of `clients`.
         drop_diverged: Leave clients that are not finite out of the mean, and go on.

@@ -1,7 +1,7 @@
 """FedBN (Li et al., 2021), for any normalisation."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Unpack
 
 import jax
@@ -10,15 +10,16 @@ import optax
 
 from fedjax_act.errors import InputError
 from fedjax_act.federated.algorithm import Algorithm
+from fedjax_act.federated.federate import federate
 from fedjax_act.federated.loss import Loss, Variables
 from fedjax_act.federated.options import ClientOptimizer, Keywords
-from fedjax_act.federated.rounds import federate
 from fedjax_act.federated.rule import Reply, Rule, Visit
 from fedjax_act.trees import PyTree, leaf_paths, select_leaves
 
 IsLocal = Callable[[tuple[str, ...]], bool]
 
 _AFFINE = ("bias", "gamma", "beta")
+_STATISTICS = ("batch_stats", "multipliers")
 
 
 def fedbn(
@@ -43,8 +44,8 @@ class FedBN(Rule):
 
     Attributes:
         local: Chooses the variables that stay, by paths such as ("params", "norm", "bias"). By
-            default they are the layers that have a "scale" or variables outside "params", and
-            those that have nothing but a "bias", "gamma" or "beta".
+            default they are the layers that have a "scale", batch statistics or multipliers, and
+            those that have no parameter but a "bias", "gamma" or "beta".
     """
 
     local: IsLocal | None = None
@@ -71,11 +72,18 @@ class FedBN(Rule):
         memory = {"own": self._own(trained), "has_trained": jnp.ones((), bool)}
         return Reply(update=optax.tree.sub(trained, visit.server), client_memory=memory)
 
+    def for_whole_model(self, variables: Variables) -> Rule:
+        return self if self.local else replace(self, local=_in_normalization(variables))
+
     def _own(self, variables: Variables) -> PyTree:
-        """`variables`, with None for those that are shared."""
-        paths = leaf_paths(variables)
-        norms = {path[1:-1] for path in paths if path[0] != "params" or path[-1] == "scale"}
-        others = {path[1:n] for path in paths if path[-1] not in _AFFINE for n in range(len(path))}
-        others |= {path[1:n] for path in paths for n in range(len(path) - 1)}  # They hold layers.
-        norms |= {path[1:-1] for path in paths} - others
-        return select_leaves(variables, self.local or (lambda path: path[1:-1] in norms))
+        """Returns `variables`, with None for those that are shared."""
+        return select_leaves(variables, self.local or _in_normalization(variables))
+
+
+def _in_normalization(variables: Variables) -> IsLocal:
+    paths = leaf_paths(variables)
+    norms = {path[1:-1] for path in paths if path[0] in _STATISTICS or path[-1] == "scale"}
+    with_weights = {p[1:-1] for p in paths if p[0] == "params" and p[-1] not in _AFFINE}
+    with_layers = {path[1:end] for path in paths for end in range(len(path) - 1)}
+    norms |= {path[1:-1] for path in paths} - with_weights - with_layers
+    return lambda path: path[1:-1] in norms

@@ -19,6 +19,9 @@ class FedDyn(Rule):
     `g_k -= alpha * (w - server)`. The server takes the clients' mean, less `h / alpha`, where h
     is the mean of g over all clients. The memories hold `-g_k / alpha` and `-h / alpha`.
 
+    Only the corrected model is sent. As in the authors' code, the one that is tested is the
+    cohort's mean, without the correction.
+
     Attributes:
         alpha: The regulariser's strength.
     """
@@ -33,6 +36,9 @@ class FedDyn(Rule):
 
     client_memory = server_memory
 
+    def broadcast(self, server_memory: PyTree) -> None:
+        return None
+
     def gradient(self, visit: Visit, params: PyTree, gradient: PyTree) -> PyTree:
         pull = tree.add(tree.sub(params, visit.server["params"]), visit.client_memory)
         return tree.add_scale(gradient, self.alpha, pull)
@@ -44,3 +50,6 @@ class FedDyn(Rule):
     def combine(self, tally: Tally) -> tuple[Variables, PyTree]:
         memory = tree.add_scale(tally.server_memory, tally.share, tally.mean_update["params"])
         return {**tally.update, "params": tree.add(tally.update["params"], memory)}, memory
+
+    def tested_model(self, tally: Tally, variables: Variables, server_memory: PyTree) -> Variables:
+        return {**variables, "params": tree.add(tally.server["params"], tally.update["params"])}

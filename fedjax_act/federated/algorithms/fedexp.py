@@ -17,9 +17,9 @@ from fedjax_act.trees import PyTree
 class FedExP(Rule):
     """FedExP (Jhunjhunwala et al., 2023): the server steps further where its clients disagree.
 
-    It multiplies the mean update by `max(1, mean(|update|^2) / 2 / (|mean|^2 + epsilon))`, and
-    logs that as "server_step". The paper tests the mean of the last two rounds' models; here it
-    is the last.
+    It multiplies the mean update by `max(1, mean(|update|^2) / 2 / (|mean|^2 + floor))`, and
+    logs that as "server_step". As in the authors' code, the floor is `epsilon` times the cohort's
+    size times the square of the rate's decay, and the mean of the last two models is tested.
 
     Attributes:
         epsilon: Bounds the step where the mean update is short.
@@ -37,9 +37,16 @@ class FedExP(Rule):
     def combine(self, tally: Tally) -> tuple[Variables, PyTree]:
         return with_scaled_params(tally.update, self._server_step(tally)), None
 
+    def tested_model(self, tally: Tally, variables: Variables, server_memory: PyTree) -> Variables:
+        # The first weights are no round's model.
+        last = tree.where(tally.round > 0, tally.server["params"], variables["params"])
+        return {**variables, "params": tree.scale(0.5, tree.add(last, variables["params"]))}
+
     def server_metrics(self, tally: Tally) -> dict[str, jax.Array]:
         return {"server_step": self._server_step(tally)}
 
     def _server_step(self, tally: Tally) -> jax.Array:
         agreed = tree.norm(tally.mean_update["params"], squared=True)
-        return jnp.maximum(1, tally.extra / (2 * (agreed + self.epsilon)))
+        floor = self.epsilon * tally.replies * tally.rate_factor**2
+        # A rate that has decayed to 0 moves nothing.
+        return jnp.maximum(1, tally.extra / (2 * jnp.maximum(agreed + floor, 1e-30)))

@@ -10,9 +10,9 @@ from jax.typing import ArrayLike
 
 from fedjax_act.errors import InputError, check_number
 from fedjax_act.federated.algorithm import Algorithm
+from fedjax_act.federated.federate import federate
 from fedjax_act.federated.loss import Loss, Variables
 from fedjax_act.federated.options import ClientOptimizer, Keywords
-from fedjax_act.federated.rounds import federate
 from fedjax_act.federated.rule import Reply, Rule, Tally, Visit, with_scaled_params
 from fedjax_act.trees import PyTree
 

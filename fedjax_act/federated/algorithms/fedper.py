@@ -1,13 +1,13 @@
 """FedPer, from "Federated Learning with Personalization Layers" (Arivazhagan et al., 2019)."""
 
 import re
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from dataclasses import dataclass, replace
 
 import jax
 import optax
 
 from fedjax_act.errors import InputError
+from fedjax_act.federated.layers import matching
 from fedjax_act.federated.loss import Variables
 from fedjax_act.federated.rule import Reply, Rule, Visit
 from fedjax_act.trees import PyTree, leaf_paths, select_leaves
@@ -28,10 +28,15 @@ class FedPer(Rule):
     layers: str | tuple[str, ...] | None = None
 
     def client_memory(self, variables: Variables) -> PyTree:
-        patterns = self._patterns({_layer(path) for path in leaf_paths(variables)})
-        return select_leaves(
-            variables, lambda path: any(_matches(_layer(path), each) for each in patterns)
-        )
+        paths, own = [path[1:] for path in leaf_paths(variables)], set()
+        for pattern in self._patterns(variables):
+            if not (fitting := matching(paths, pattern)):
+                raise InputError(
+                    f"FedPer finds no layer {pattern!r} that trains. Give `layers` some of these: "
+                    f"{', '.join(sorted(_layers_of(variables)))}."
+                )
+            own.update(fitting)
+        return select_leaves(variables, lambda path: path[1:] in own)
 
     def personalize(self, variables: Variables, client_memory: PyTree) -> Variables:
         return jax.tree.map(
@@ -42,26 +47,18 @@ class FedPer(Rule):
         update = optax.tree.sub(trained, visit.server)
         return Reply(update=update, client_memory=self.client_memory(trained))
 
-    def _patterns(self, layers: set[str]) -> list[str]:
+    def for_whole_model(self, variables: Variables) -> Rule:
+        return self if self.layers else replace(self, layers=tuple(self._patterns(variables)))
+
+    def _patterns(self, variables: Variables) -> list[str]:
         if self.layers:
             several = isinstance(self.layers, tuple | list)
             given = self.layers if several else str(self.layers).split(",")
-            patterns = [str(pattern).strip() for pattern in given]
-        else:
-            numbers = [int(name[6:]) for name in layers if re.fullmatch(r"Dense_\d+", name)]
-            patterns = [f"Dense_{max(numbers)}" if numbers and "head" not in layers else "head"]
-        for pattern in patterns:
-            if not any(_matches(layer, pattern) for layer in layers):
-                raise InputError(
-                    f"FedPer finds no layer {pattern!r}. Give `layers` some of these: "
-                    f"{', '.join(sorted(layers))}."
-                )
-        return patterns
+            return [str(pattern).strip() for pattern in given]
+        layers = _layers_of(variables)
+        numbers = [int(name[6:]) for name in layers if re.fullmatch(r"Dense_\d+", name)]
+        return [f"Dense_{max(numbers)}" if numbers and "head" not in layers else "head"]
 
 
-def _layer(path: tuple[str, ...]) -> str:
-    return "/".join(path[1:-1] or path[1:])
-
-
-def _matches(layer: str, pattern: str) -> bool:
-    return fnmatchcase(layer, pattern) or fnmatchcase(layer, f"{pattern}/*")
+def _layers_of(variables: Variables) -> set[str]:
+    return {"/".join(path[1:-1] or path[1:]) for path in leaf_paths(variables)}

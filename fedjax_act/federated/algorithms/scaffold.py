@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import optax
 
 from fedjax_act.federated.algorithm import Algorithm
+from fedjax_act.federated.federate import federate
 from fedjax_act.federated.loss import Loss, Variables
 from fedjax_act.federated.options import ClientOptimizer, Keywords, Rate
-from fedjax_act.federated.rounds import federate
 from fedjax_act.federated.rule import Reply, Rule, Tally, Visit
 from fedjax_act.trees import PyTree
 

@@ -48,23 +48,18 @@ def noise_attack(scale: ArrayLike | None = None) -> Attack:
 def alie(scale: ArrayLike | None = None) -> Attack:
     """Makes "a little is enough" (Baruch et al., 2019), which hides in the honest spread.
 
-    Attackers send the honest uploads' mean, moved against training by `scale` times their sample
-    deviation, value by value. Updates are negated gradients, so the deviation is added.
+    Attackers send the honest uploads' mean plus `scale` times their sample deviation, value by
+    value. The authors subtract it from gradients, and updates are negated gradients.
 
     Args:
-        scale: By default the paper's: the normal quantile of `(h - s) / h`, for h honest clients
-            of whom the attackers need s on their side for a majority.
+        scale: The paper's z. The default is 1.5, as in the authors' code.
     """
 
     def forge(honest: Stack, attackers: jax.Array, state: None, context: Context) -> PyTree:
         count, mean = honest.votes.sum(), mean_of(honest.rows, honest.votes)
         squares = row_sum((honest.rows - mean[None]) ** 2, honest.votes)
-        needed = jnp.maximum((count + attackers) // 2 + 1 - attackers, 1)
-        quantile = jax.scipy.special.ndtri(
-            jnp.maximum((count - needed) / jnp.maximum(count, 1), 0.5)
-        )
         deviation = jnp.sqrt(squares / jnp.maximum(count - 1, 1))
-        return mean + (quantile if scale is None else scale) * deviation, None
+        return mean + (1.5 if scale is None else scale) * deviation, None
 
     return Attack(forge=forge)
 

@@ -85,7 +85,9 @@ def sign() -> Transform:
 def error_feedback(transform: Transform) -> Transform:
     """Makes each client keep what `transform` left out, and add it to its next update.
 
-    The algorithm's `init` then needs the number of `clients`.
+    That converges only if less is left out than was owed, and random rounding to few bits leaves
+    more. So each array is shrunk by the factor that brings it nearest to what was owed, which is
+    1 for `top_k` and `sign`. The algorithm's `init` needs the number of `clients`.
     """
     check_kind("transform", transform, Transform)
 
@@ -95,9 +97,16 @@ def error_feedback(transform: Transform) -> Transform:
     def update(update: PyTree, state: PyTree, context: Context) -> tuple[PyTree, PyTree]:
         owed = optax.tree.add(update, state["error"])
         sent, inner = transform.update(owed, state["inner"], context)
+        sent = jax.tree.map(_shrunk_toward, sent, owed)
         return sent, {"error": optax.tree.sub(owed, sent), "inner": inner}
 
     return Transform(init, update, transform.size)
+
+
+def _shrunk_toward(sent: jax.Array, owed: jax.Array) -> jax.Array:
+    length, overlap = (sent * sent).sum(), (sent * owed).sum()
+    factor = jnp.where(overlap < length, jnp.maximum(overlap, 0) / length, 1)
+    return (factor * sent).astype(sent.dtype)
 
 
 def _by_array(

@@ -39,6 +39,8 @@ class Privacy:
         clients: The number of all clients.
         noise_cohort: Gives the mean only as much noise as a cohort of this size would have.
             The guarantee is then that larger federation's, and not this one's.
+        key: The random key of the noise, by default the state's. Whoever knows it can take the
+            noise out again, so the guarantee needs it, and the cohorts' key, to be secret.
     """
 
     clip: ArrayLike
@@ -46,6 +48,7 @@ class Privacy:
     cohort: int
     clients: int
     noise_cohort: int | None = None
+    key: jax.Array | None = None
 
     def __post_init__(self) -> None:
         check_number("clip", self.clip, "above 0", lambda value: value > 0)

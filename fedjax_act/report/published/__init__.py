@@ -50,8 +50,9 @@ def published_settings() -> list[Published]:
         config = resolve(preset_config("released-code", **options))
         found[config][float(row["accuracy"])].append(f"Table {row['table']}")
     for row in _rows("population-normalization.csv"):
-        for preset in ("large-batch", "npn"):  # two readings of what the supplement leaves open
-            config = resolve(preset_config(preset, noise=row["noise"]))
+        for form, draw in (("scaled", "batch"), ("projected", "image")):  # It leaves these open.
+            recipe = {"noise": row["noise"], "pn_form": form, "noise_draw": draw}
+            config = resolve(preset_config("large-batch", **recipe))
             found[config][float(row["accuracy"])].append(f"PN supplement, Table {row['table']}")
     return [
         Published(config=c, accuracies=dict(a), unknown=_unknown(c), unlike=_unlike(c))

@@ -1,0 +1,77 @@
+"""Bringing runs of formats 1 and 2 up to date: what they did unasked, they now name as options."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fedjax_act.config.options import Config
+from fedjax_act.config.presets import PRESETS
+from fedjax_act.config.settle import resolve
+from fedjax_act.config.stages import NONE, ROBUST_RULES, attacker_count
+from fedjax_act.config.user_code import is_reference
+from fedjax_act.federated.layers import Path, matching, matching_at
+
+FIRST_CURRENT_FORMAT = 3
+MENDED = "format 2"  # stands among the checksums for a built-in method that has since been mended
+# `upgraded` and `frozen_as_before` change these, so an earlier checkpoint has other values.
+REWRITTEN_OPTIONS = ("robust_attackers", "freeze")
+# A run of an earlier format may differ from today's default in these, with no flag given.
+CHANGED_DEFAULTS = (
+    *("crop_padding", "flip", "partition", "pn_form", "noise_draw", "dp_delta", "public_data"),
+    *("server_bias_correction", "robust_attackers", "lenient"),
+)
+LACKING_IN_FORMAT_1 = {"noise_draw": "batch", "dp_delta": 1e-5}
+
+
+def upgraded(config: Config) -> Config:
+    """Returns the options under which today's code does what formats 1 and 2 did under `config`."""
+    changes: dict[str, Any] = {"lenient": True}
+    if "server_bias_correction" in config.method.options.values():
+        changes["server_bias_correction"] = True
+    if config.reads_privately:
+        changes["public_data"] = True
+    rule = ROBUST_RULES.get(config.robust)
+    if rule and "attackers" in rule.options and config.robust_attackers is None:
+        mean = math.ceil(attacker_count(config) * config.cohort_size / config.clients)
+        changes["robust_attackers"] = mean or max(1, config.cohort_size // 10)
+    return replace(config, **changes)
+
+
+def frozen_as_before(patterns: Sequence[str], params: Sequence[Path]) -> tuple[str, ...]:
+    """Adds the layers that a pattern also covered in format 2, as fc covered fc_out."""
+    named = []
+    for pattern in patterns:
+        name, sign = pattern.lstrip("!"), "!" if pattern.startswith("!") else ""
+        beyond = set(matching_at(params, name, "./_")) - set(matching(params, name))
+        named += [pattern, *sorted(sign + "/".join(path) for path in beyond)]
+    return tuple(named)
+
+
+def mended_options(config: Config) -> list[str]:
+    """Returns the options whose built-in method computed something else in formats 1 and 2."""
+    noised_fixbn = config.norm == "fixbn" and (config.is_private or config.attack != NONE)
+    frozen_fedbn = config.algorithm == "fedbn" and bool(config.freeze)
+    may_overshoot = config.compression.startswith("quantize") or is_reference(config.compression)
+    mended = {
+        "algorithm": config.algorithm in ("feddyn", "fedexp") or noised_fixbn or frozen_fedbn,
+        "attack": config.attack == "alie" and config.attack_scale is None,
+        "compression": config.error_feedback and may_overshoot,
+    }
+    return [option for option, differs in mended.items() if differs]
+
+
+def with_earlier_defaults(config: Config, preset: str | None, chosen: Collection[str]) -> Config:
+    """Returns the run that a sweep's words meant in formats 1 and 2, given what they mean now."""
+    start = PRESETS[preset or "paper"]
+    defaults = {
+        "crop_padding": 4 if start.crop_padding is None else start.crop_padding,
+        "flip": True if start.flip is None else start.flip,
+        "pn_form": "scaled" if preset == "large-batch" else "projected",
+        "noise_draw": "image" if preset == "npn" else "batch",
+        "dp_delta": 1e-5,
+    }
+    if preset and "preset" not in chosen:  # A sweep started from paper, which does not clip.
+        defaults["clip_norm"] = None
+    unnamed = {name: value for name, value in defaults.items() if name not in chosen}
+    return upgraded(resolve(replace(config, **unnamed)))

@@ -71,7 +71,7 @@ class Dataset:
         ]
         if len(rest := counts[_MOST_SHOWN:, 0]):
             named.append(f"and {len(rest):,} more, with {rest.min()} to {rest.max()} to train on")
-        clients = f"; {len(self.client_names):,} clients" * bool(self.client_names)
+        clients = f"; {len(self.client_names):,} clients" if self.client_names else ""
         return (
             f"Data: {kind}; {'; '.join(splits)}{clients}.\n"
             f"{classes:,} classes ({'/'.join(self.splits)}): {', '.join(named)}."

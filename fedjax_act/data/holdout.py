@@ -1,5 +1,7 @@
 """Choosing the samples that stand in for a test or a validation split."""
 
+import hashlib
+import unicodedata
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +10,8 @@ from fedjax_act.data.dataset import Dataset, in_train, take_samples
 from fedjax_act.errors import InputError
 
 _SHARE = 0.2
+# Steps of the golden ratio spread a client's tickets evenly, so its share is nearly exact.
+_STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
 def held_out_rows(
@@ -29,15 +33,44 @@ def held_out_rows(
     return held
 
 
-def with_validation(dataset: Dataset, share: float) -> Dataset:
+def drawn_rows(owners: np.ndarray, purpose: str, share: float = _SHARE) -> np.ndarray:
+    """This mask holds about a `share` of the rows, and never a client's first.
+
+    A row's lot follows from its owner's name and its place among that owner's rows alone, so no
+    label and no other client changes it.
+    """
+    names, clients, sizes = np.unique(owners, return_inverse=True, return_counts=True)
+    places = np.empty(len(owners), np.uint64)
+    firsts = np.repeat(sizes.cumsum() - sizes, sizes)
+    places[np.argsort(clients, kind="stable")] = np.arange(len(owners)) - firsts
+    keys = (unicodedata.normalize("NFC", f"{purpose} {name}") for name in names.tolist())
+    digests = (hashlib.sha256(key.encode(errors="replace")).digest()[:8] for key in keys)
+    tickets = np.frombuffer(b"".join(digests), "<u8")[clients] + places * _STEP
+    held = (tickets / 2.0**64 < share) & (places > 0)
+    if not held.any():
+        raise InputError(
+            f"no sample was drawn for the {purpose} split, since the clients have too few and "
+            f"each keeps its first. Give the data a {purpose} split of its own."
+        )
+    return held
+
+
+def with_validation(dataset: Dataset, share: float, *, private: bool = False) -> Dataset:
     """With its own validation split, or `share` of the training split as one. At 0, with none."""
     if not share:
         return dataset if dataset.validation is None else replace(dataset, validation=None)
     if dataset.validation is not None:
         return dataset
-    rest, held = carve(
-        dataset, held_out_rows(dataset.train["y"], dataset.train.get("client"), share=share)
-    )
+    labels, owners = dataset.train["y"], dataset.train.get("client")
+    if not private:
+        rows = held_out_rows(labels, owners, share=share)
+    elif owners is None:
+        rows = drawn_rows(np.zeros(len(labels), int), "validation", share)
+    else:
+        # A client's number depends on who else there is, and its name does not.
+        names = np.array(dataset.client_names)[owners] if dataset.client_names else owners
+        rows = drawn_rows(names, "validation", share)
+    rest, held = carve(dataset, rows)
     return replace(rest, validation=held)
 
 

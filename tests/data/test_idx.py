@@ -9,10 +9,11 @@ from fedjax_act.data.sources import idx
 pytestmark = pytest.mark.quick
 
 IMAGES = np.random.default_rng(0).integers(256, size=(12, 5, 4), dtype=np.uint8)
-LABELS = np.arange(12, dtype=np.uint8) % 10
+LABELS = np.uint8([9, 0, 0, 3, 0, 2, 7, 2, 5, 5, 0, 9])  # as Fashion-MNIST starts
+TEST_LABELS = np.uint8([9, 2, 1, 1, 6, 1, 4, 6, 5, 7])
 
 
-def write(folder, arrays=(IMAGES, LABELS, IMAGES[:3], LABELS[:3]), pack=bytes, suffix=""):
+def write(folder, arrays=(IMAGES, LABELS, IMAGES[:10], TEST_LABELS), pack=bytes, suffix=""):
     folder.mkdir(parents=True, exist_ok=True)
     for name, array in zip(idx.FILES, arrays, strict=True):
         header = bytes([0, 0, 8, array.ndim]) + b"".join(n.to_bytes(4) for n in array.shape)
@@ -27,7 +28,7 @@ def test_the_files_packed_or_not(tmp_path, place, pack, suffix):
     write(tmp_path / place, pack=pack, suffix=suffix)
     dataset = fa.load_dataset("Fashion-MNIST", data_dir=tmp_path)
     np.testing.assert_array_equal(dataset.train["x"][..., 0], IMAGES)
-    assert (dataset.test["y"].tolist(), dataset.class_names[9]) == ([0, 1, 2], "Ankle boot")
+    assert (dataset.test["y"][:3].tolist(), dataset.class_names[9]) == ([9, 2, 1], "Ankle boot")
 
 
 @pytest.mark.parametrize(
@@ -58,10 +59,15 @@ def test_a_third_set_gets_no_false_advice_and_no_false_names(tmp_path):
     with pytest.raises(fa.InputError, match="give that folder as `dataset`") as raised:
         fa.load_dataset("mnist", data_dir=tmp_path)
     assert "fashion" not in str(raised.value)
-    news = []
-    misnamed = fa.load_dataset("fashion_mnist", data_dir=tmp_path, notify=news.append)
-    assert misnamed.class_names == fa.load_dataset(tmp_path).class_names == tuple("0123456789")
-    assert news[0].startswith("Warning")
+    with pytest.raises(fa.InputError, match="give that folder as `dataset`"):
+        fa.load_dataset("fashion_mnist", data_dir=tmp_path)
+    assert fa.load_dataset(tmp_path).class_names == tuple("0123456789")
+
+
+def test_a_small_other_set_gets_no_false_names(tmp_path):
+    write(tmp_path, (IMAGES, LABELS[::-1].copy()) * 2)
+    with pytest.raises(fa.InputError, match="does not hold fashion_mnist"):
+        fa.load_dataset("fashion_mnist", data_dir=tmp_path)
 
 
 def test_a_failed_download_says_how_to_supply_the_file():

@@ -1,5 +1,7 @@
 """One data set, written in many ways. Each is read as that data or refused, and never as other."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -58,17 +60,13 @@ def test_folders_in_any_layout(tmp_path_factory, names, form, test_form, wrapper
     for split, name, own in zip(X, names, (form, test_form), strict=True):
         write(root, wrapper + own.replace("{split}", name), split)
     try:
-        dataset, news = load(root)
+        dataset, _ = load(root)
     except fa.InputError as error:
         assert names in UNTOLD or form not in FORMS, error
         assert "layout=" in str(error)
         return
     assert dataset.class_names == CLASSES
-    if form in FORMS:
-        assert_is_the_data(dataset)
-    else:  # Folders below the classes, whose names mean nothing, are pooled.
-        assert names in UNTOLD
-        assert "Warning" in news
+    assert_is_the_data(dataset)
 
 
 UNITS = {
@@ -117,22 +115,49 @@ def test_tiny_imagenet(tmp_path):
     dataset, news = load(tmp_path)
     assert (dataset.class_names, dataset.held_out) == (CLASSES, True)
     assert "test/ is left out" in news
-    assert "Warning" not in news
     (tmp_path / "val").rename(tmp_path / "unlabelled")
     write(tmp_path, "val/{label}", "test")
     assert_is_the_data(load(tmp_path)[0])
 
 
-def test_domains_get_a_warning_and_can_be_clients(tmp_path):
-    for domain in ("art", "photo", "sketch"):
-        write(tmp_path, domain + "/{label}", "train")
-    dataset, news = load(tmp_path)
-    assert dataset.class_names == ("art", "photo", "sketch")
-    assert "Warning" in news
-    assert "look like domains" in news
-    assert "Warning" not in load(tmp_path, layout="class")[1]
-    dataset, _ = load(tmp_path, layout="client/class")
-    assert (dataset.class_names, dataset.client_names) == (CLASSES, ("art", "photo", "sketch"))
+@pytest.mark.parametrize("form", ["{domain}/{label}", "all/{domain}/images/{label}"])
+def test_domains_are_refused_and_each_offered_layout_works(tmp_path, form):
+    domains = ("art", "photo", "sketch")
+    for domain in domains:
+        write(tmp_path, form, "train", domain=domain)
+    with pytest.raises(fa.InputError, match="either could be the classes") as raised:
+        load(tmp_path)
+    offered = re.findall(r'layout="(.*?)"', str(raised.value))
+    read = [load(tmp_path, layout=layout)[0] for layout in offered]
+    meanings = [(dataset.class_names, dataset.client_names) for dataset in read]
+    assert meanings == [(CLASSES, domains), (CLASSES, ()), (domains, ())]
+
+
+@pytest.mark.parametrize("above", ["", "train/"])
+@pytest.mark.parametrize("folders", [["a/cat", "a/dog", "b/emu", "b/fox"], ["al/cat", "bo/dog"]])
+def test_upper_folders_that_share_no_class_are_refused_too(tmp_path, above, folders):
+    for folder in folders:
+        write(tmp_path, above + folder, "test")
+    with pytest.raises(fa.InputError, match="either could be the classes"):
+        load(tmp_path)
+
+
+def test_a_class_may_wrap_its_images_or_span_two_levels(tmp_path):
+    write(tmp_path / "wrapped", "{label}/{label}_photos", "train")
+    assert load(tmp_path / "wrapped")[0].class_names == CLASSES
+    for age in ("old", "young"):
+        write(tmp_path / "two", "{label}/" + age, "train")
+    names = load(tmp_path / "two", layout="class/class")[0].class_names
+    assert names[:3] == ("cat/old", "cat/young", "dog/old")
+
+
+def test_clients_may_share_one_test_split_but_no_image_of_a_class_is_skipped(tmp_path):
+    write(tmp_path, "train/al/{label}", "train")
+    write(tmp_path, "test/{label}", "test")
+    assert_is_the_data(load(tmp_path, layout="split/client/class")[0])
+    write(tmp_path, "train/{label}", "test")
+    with pytest.raises(fa.InputError, match=r"train/cat/0\.png has a class, but does not lie"):
+        load(tmp_path, layout="split/client/class")
 
 
 def test_a_stated_layout_with_the_splits_below_the_classes(tmp_path):
@@ -184,6 +209,7 @@ HOT_PIXEL = np.where(np.arange(X["train"].size).reshape(X["train"].shape), X["tr
         ({f"x_{s}": X[s] * [1e3, 1, 1e-3] for s in X}, "would destroy channel 1"),
         ({"x_test": X["test"] // 128}, "Scale them alike"),
         ({"y_train": Y["train"] - 9 * (np.arange(12) == 4)}, "-8 usually marks"),
+        ({f"y_{s}": np.array([0, 1, 255])[Y[s]] for s in X}, r"255 usually marks.*y_train\[8\]"),
         ({f"y_{s}": np.array(["a", "", "b"])[Y[s]] for s in X}, "'' is no class"),
         ({f"y_{s}": np.array(["a", "a ", "b"])[Y[s]] for s in X}, "only in spaces"),
         ({"x_train": np.tile(X["train"], (9, 1, 1, 1)), "y_train": np.arange(108)}, "like ids"),
@@ -201,11 +227,10 @@ def test_unusual_numbers_can_be_classes(labels):
     assert (dataset.class_names, news) == (tuple(map(str, sorted(set(labels)))), "")
 
 
-def test_a_test_split_of_minus_one_is_left_out_and_an_odd_label_is_doubted():
-    dataset, news = load(arrays(y_train=np.array([0, 1, 255])[Y["train"]], y_test=np.full(6, -1)))
+def test_a_test_split_of_minus_one_is_left_out():
+    dataset, news = load(arrays(y_test=np.full(6, -1)))
     assert dataset.held_out
     assert "test is left out" in news
-    assert "Warning: dataset: the labels run up to 1, but for 255" in news
 
 
 def test_the_description():

@@ -101,7 +101,7 @@ def test_the_classes_are_the_labels_present(save, names, expected):
         ({"y_train": np.eye(3)[LABELS] + np.eye(3)[0 * LABELS + 1]}, "row 0 is not one-hot"),
         ({"y_train": LABELS.astype(str)}, "numbers where the other has names"),
         ({"client_id": np.arange(8)}, "client_id has shape"),
-        ({"y_train": LABELS + 0.5}, "as integers"),
+        ({"y_train": LABELS + 0.5}, r"y_train\[0\] has the label 0.5.* measurements"),
         ({"y_train": 0 * LABELS, "y_test": [0, 0]}, "two classes"),
         ({"class_names": ["one", "two"]}, "class_names"),
     ],

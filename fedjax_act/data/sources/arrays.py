@@ -8,15 +8,16 @@ from functools import partial
 import numpy as np
 
 from fedjax_act.data.memory import allocate, check_fits
-from fedjax_act.data.sources.pixels import BYTES, UNIT, convert, usual_span
-from fedjax_act.data.sources.reading import Reading
-from fedjax_act.data.sources.scales import (
-    check_survives,
-    choose_spans,
-    extremes,
-    flattened_shares,
-    sample_of,
+from fedjax_act.data.sources.pixels import BYTES, Span, convert
+from fedjax_act.data.sources.ranges import (
+    check_feature_ranges,
+    note_clipped,
+    span_by_type,
+    stated_span,
 )
+from fedjax_act.data.sources.reading import Reading
+from fedjax_act.data.sources.scales import check_survives, choose_spans, extremes, sample_of
+from fedjax_act.data.sources.square_rows import are_images, fills_a_square
 from fedjax_act.errors import InputError
 
 Reader = Callable[[np.ndarray], np.ndarray]  # from rising row numbers to their samples
@@ -35,19 +36,15 @@ def check_samples(name: str, values: np.ndarray) -> None:
 
 
 def sample_readers(
-    splits: dict[str, np.ndarray], reading: Reading, *, features: bool = False
+    splits: dict[str, np.ndarray], reading: Reading, *, features: bool = False, images: bool = False
 ) -> list[Reader]:
-    """Rows are images if they fill a square and 8 bits keep them, unless they are `features`."""
+    """`features` and `images` say that the source's names call rows of numbers so."""
     if reading.sample_shape:
         splits = {name: _shaped(name, x, reading.sample_shape) for name, x in splits.items()}
         features = True  # If they are still rows.
-    if all(values.ndim == 2 for values in splits.values()):
-        if features or not _are_images(splits):
-            return _feature_readers(splits, reading)
-        length = next(iter(splits.values())).shape[1]
-        reading.note(
-            f"rows are read as square grey images. For features, add --sample-shape={length}."
-        )
+    are_rows = all(values.ndim == 2 for values in splits.values())
+    if are_rows and (features or not are_images(splits, images, reading)):
+        return _feature_readers(splits, reading)
     return _image_readers({name: _channels_last(name, x) for name, x in splits.items()}, reading)
 
 
@@ -68,31 +65,12 @@ def _shaped(name: str, values: np.ndarray, text: str) -> np.ndarray:
     return values.reshape(len(values), *shape)
 
 
-def _are_images(splits: dict[str, np.ndarray]) -> bool:
-    rows = next(iter(splits.values()))
-    if not _fills_a_square(rows):
-        return False
-    span, sample = choose_spans(splits)[0], sample_of(rows)
-    if not usual_span(
-        span.black, span.white, is_float=True
-    ):  # Standardised pixels keep their steps.
-        levels = (sample - span.black) * 255 / (span.white - span.black)
-        return bool(np.abs(levels - np.rint(levels)).max() < 0.1)
-    lost = flattened_shares(sample, span) > 0.5
-    if span in (UNIT, BYTES):  # An image's corner may hold only faint traces.
-        lost &= np.ptp(np.quantile(sample, [0.25, 0.75], axis=0), axis=0) > 0
-    return not lost.any()
-
-
-def _fills_a_square(rows: np.ndarray) -> bool:
-    return rows.ndim == 2 and math.isqrt(rows.shape[1]) ** 2 == rows.shape[1] > 1
-
-
 def _feature_readers(splits: dict[str, np.ndarray], reading: Reading) -> list[Reader]:
     _check_one_shape({name: rows.shape[1:] for name, rows in splits.items()})
     if reading.image_size:
         raise InputError("it holds rows of features, and no images. Leave --image-size out.")
     for name, rows in splits.items():
+        check_feature_ranges(rows.shape[1], reading)
         if max(map(abs, extremes(name, rows))) > np.finfo(np.float32).max:
             raise InputError(f"{name} has values beyond float32. Scale them down.")
     return [partial(_as_floats, x) for x in splits.values()]
@@ -112,13 +90,24 @@ def _image_readers(splits: dict[str, np.ndarray], reading: Reading) -> list[Read
         resized = sum(len(images) * size**2 * images.shape[-1] for images in splits.values())
         stored = sum(images.nbytes for images in splits.values())
         check_fits(resized + stored, f"at {size}x{size}, its images")
-    spans = choose_spans(splits)
+    spans = _spans(splits, reading)
     for (name, images), span in zip(splits.items(), spans, strict=True):
-        if images.dtype != np.uint8:
+        if not reading.private and (images.dtype != np.uint8 or reading.input_range):
             check_survives(name, sample_of(images), span)
+        note_clipped(name, images, span, reading)
         if span != BYTES:
             reading.note(f"in {name}, {span.describe()}.")
     return [partial(convert, x, span, size) for x, span in zip(splits.values(), spans, strict=True)]
+
+
+def _spans(splits: dict[str, np.ndarray], reading: Reading) -> list[Span]:
+    stated = stated_span(reading)
+    if not (stated or reading.private):
+        return choose_spans(splits)
+    for name, images in splits.items():
+        if images.dtype.kind == "f":
+            extremes(name, images)  # It refuses what is not finite.
+    return [stated or span_by_type(name, images.dtype) for name, images in splits.items()]
 
 
 def _check_one_shape(shapes: dict[str, tuple[int, ...]]) -> None:
@@ -130,7 +119,7 @@ def _check_one_shape(shapes: dict[str, tuple[int, ...]]) -> None:
 def _channels_last(name: str, images: np.ndarray) -> np.ndarray:
     """A view as [images, height, width, channels]."""
     shape = images.shape
-    if _fills_a_square(images):
+    if fills_a_square(images):
         images = images.reshape(shape[0], math.isqrt(shape[1]), -1)
     if images.ndim == 3:
         return images[..., None]
@@ -152,7 +141,7 @@ def _channels_last(name: str, images: np.ndarray) -> np.ndarray:
 
 
 def read_labels(name: str, labels: np.ndarray, count: int) -> np.ndarray:
-    """As integers or text, from those, whole floats or one-hot rows."""
+    """The result is integers or text. It takes those, floats and one-hot rows."""
     if labels.ndim == 2 and len(labels) == count and labels.shape[1] > 1:
         hot = labels == 1 if labels.dtype.kind in "biuf" else np.zeros(labels.shape, bool)
         if len(bad := np.flatnonzero((hot.sum(1) != 1) | (labels.astype(bool) != hot).any(1))):
@@ -161,6 +150,9 @@ def read_labels(name: str, labels: np.ndarray, count: int) -> np.ndarray:
                 "Give each sample one class."
             )
         return hot.argmax(1)
+    if labels.dtype.kind == "f" and np.isfinite(labels).all() and (labels % 1).any():
+        # They go on as text, since only `--classes` can tell them from measurements.
+        labels = np.reshape([str(label).removesuffix(".0") for label in labels.flat], labels.shape)
     return read_column(name, labels, count)
 
 

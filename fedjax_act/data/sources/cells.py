@@ -1,23 +1,29 @@
 """A table's cells as labels, numbers and images. What is wrong is reported with its row."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from fedjax_act.data.memory import allocate
-from fedjax_act.data.sources.decoding import Encoded
+from fedjax_act.data.sources.image_file import Encoded
 from fedjax_act.data.sources.table_files import Sheet, pc
 from fedjax_act.errors import InputError
 
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+_WHOLE = r"(-?(?:0|[1-9]\d{0,17}))([.,]0+)?"
 _THOUSANDS = r"^[-+]?[1-9]\d{0,2},\d{3}$"
 _NOTHING = ("", "nan", "NaN", "NULL", "null", "N/A", "n/a", "#N/A", "<NA>", "?")
 
 
-def read_names(sheet: Sheet, name: str, rows: np.ndarray) -> np.ndarray:
-    """Labels, clients or splits: whole numbers where all of `rows` are such, and else text."""
+def read_names(
+    sheet: Sheet, name: str, rows: np.ndarray, known: Collection[str] = ()
+) -> np.ndarray:
+    """The result is whole numbers where all of `rows` are such, and else text.
+
+    A word that usually marks a gap, such as N/A, is a name if it is `known`.
+    """
     try:
         cells = pc.utf8_trim_whitespace(sheet.table[name].take(rows).cast(pa.string()))
     except pa.ArrowException:
@@ -26,12 +32,19 @@ def read_names(sheet: Sheet, name: str, rows: np.ndarray) -> np.ndarray:
     coded = pc.dictionary_encode(pc.fill_null(cells, "")).combine_chunks()
     words, places = coded.dictionary.to_pylist(), np.asarray(coded.indices)
     for place, word in enumerate(words):
-        if word in _NOTHING:
+        if word in _NOTHING and word not in known:
             where = sheet.where(rows[np.argmax(places == place)])
             raise InputError(f"{where} has no {name}. Fill it in, or remove that row.")
-    if all(whole := [re.fullmatch(r"(-?(?:0|[1-9]\d{0,17}))([.,]0+)?", word) for word in words]):
+    if all(whole := [re.fullmatch(_WHOLE, word) for word in words]):
         return np.array([int(found[1]) for found in whole if found])[places]
     return np.array(words)[places]
+
+
+def spelt_alone(names: np.ndarray) -> np.ndarray:
+    """The result is text in which 7.0 is 7, whether or not all the other names are numbers."""
+    distinct, places = np.unique(names.astype(str), return_inverse=True)
+    found = ((name, re.fullmatch(_WHOLE, name)) for name in distinct.tolist())
+    return np.array([str(int(whole[1])) if whole else name for name, whole in found])[places]
 
 
 def is_empty(sheet: Sheet, name: str, rows: np.ndarray) -> bool:
@@ -47,8 +60,10 @@ def read_numbers(sheet: Sheet, names: Sequence[str]) -> np.ndarray:
         cells = sheet.table[name]
         if not (pa.types.is_primitive(cells.type) or pa.types.is_decimal(cells.type)):
             cells = pc.utf8_lower(cells.cast(pa.string()))
-            for old, new in (("true", "1"), ("false", "0"), *[(",", ".")] * comma):
+            for old, new in (("true", "1"), ("false", "0")):
                 cells = pc.replace_substring(cells, old, new)
+            if comma:
+                cells = pc.replace_substring(cells, ",", ".")
             cells = pc.if_else(pc.match_substring_regex(cells, _NUMBER), cells, None)
         with np.errstate(over="ignore"):
             values[:, place] = cells.cast(pa.float64(), safe=False).to_numpy()
@@ -109,7 +124,7 @@ def read_images(sheet: Sheet, name: str, rows: np.ndarray) -> list[Encoded]:
         if not path.is_file():
             raise InputError(
                 f"{where} names {text}, but there is no file {path}. A relative path starts at "
-                "the table's folder."
+                "the table's folder. If the input is elsewhere, name it with --input-columns."
             )
         images.append(Encoded(f"{text}, in {where},", path))
     return images

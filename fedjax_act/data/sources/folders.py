@@ -9,7 +9,8 @@ from PIL import Image
 
 from fedjax_act.data.dataset import Dataset
 from fedjax_act.data.sources.assemble import Part, assemble
-from fedjax_act.data.sources.decoding import Encoded, decoders, formats
+from fedjax_act.data.sources.decoding import decoders
+from fedjax_act.data.sources.image_file import Encoded, formats
 from fedjax_act.data.sources.labels import natural_order, some
 from fedjax_act.data.sources.layouts import Place, find_layout, follow_layout
 from fedjax_act.data.sources.reading import Reading
@@ -31,9 +32,11 @@ def load_folders(root: Path, reading: Reading) -> Dataset:
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}.") from None
     layout = reading.layout
-    splits = follow_layout(images, layout) if layout else find_layout(images, reading)
+    splits = follow_layout(images, layout, reading) if layout else find_layout(images, reading)
     labels = {name: np.array([each.label for each in own]) for name, own in splits.items()}
-    chosen = choose_splits({n: own if len(own) else None for n, own in labels.items()}, reading)
+    by_clients = {"split", "client"} <= set((layout or "").split("/"))
+    given = {name: own if len(own) else None for name, own in labels.items()}
+    chosen = choose_splits(given, reading, by_clients=by_clients)
     placed = {each.place for own in splits.values() for each in own}
     unlabelled = {name.rstrip("/") for name, own in splits.items() if not own}
     skipped += [place for place in images if place not in placed and not unlabelled & {*place}]
@@ -44,10 +47,14 @@ def load_folders(root: Path, reading: Reading) -> Dataset:
         for name in chosen.values()
     ]
     parts = {}
-    for (role, name), read in zip(chosen.items(), decoders(files, reading), strict=True):
+    for (role, name), own, read in zip(
+        chosen.items(), files, decoders(files, reading), strict=True
+    ):
         owners = np.array([each.client for each in splits[name]])
-        named = owners if splits[name][0].client else None
-        parts[role] = Part(labels=labels[name], read=read, owners=named)
+        named = owners if all(each.client for each in splits[name]) else None
+        parts[role] = Part(
+            labels=labels[name], read=read, where=lambda row, own=own: own[row].name, owners=named
+        )
     return assemble(parts, None, reading)
 
 

@@ -13,6 +13,7 @@ from fedjax_act.data.dataset import Dataset, split
 from fedjax_act.data.sources.assemble import Part, assemble
 from fedjax_act.data.sources.download import Download, fetch
 from fedjax_act.data.sources.pixels import BYTES, convert
+from fedjax_act.data.sources.ranges import note_clipped, stated_span
 from fedjax_act.data.sources.reading import Reading
 from fedjax_act.data.sources.splits import TEST, TRAIN
 from fedjax_act.errors import InputError
@@ -93,8 +94,10 @@ def load_other_idx(folder: Path, reading: Reading) -> Dataset:
     parts = {}
     for role, files in ((TRAIN, paths[:2]), (TEST, paths[2:])):
         stored = _read_split(*files)
-        read = partial(convert, stored["x"], BYTES, reading.image_size)
-        parts[role] = Part(labels=stored["y"], read=read)
+        span = stated_span(reading) or BYTES
+        note_clipped(files[0].name, stored["x"], span, reading)
+        read = partial(convert, stored["x"], span, reading.image_size)
+        parts[role] = Part(labels=stored["y"], read=read, where=f"image {{}} of {role}".format)
     return assemble(parts, None, reading)
 
 
@@ -115,16 +118,14 @@ def _class_names(
         ):
             raise InputError(f"{folder} holds labels of {other}. Use --dataset={other}.")
     whole = len(labels[0]) == _TRAINING_IMAGES
+    message = (
+        f"{folder} does not hold {name}, whose labels are others. To read another set of this "
+        "form, give that folder as --dataset, without --data-dir."
+    )
     if not in_range or (whole and sizes != release.class_sizes):
-        raise InputError(
-            f"{folder} does not hold {name}, whose classes have other sizes. To read another set "
-            "of this form, give that folder as --dataset, without --data-dir."
-        )
-    if whole:
-        reading.warn(f"the files in {folder} are not the official ones, so classes go by number.")
-        return tuple(map(str, range(10)))
-    reading.warn(f"{folder} has {len(labels[0]):,} training images, and not the official set.")
-    return release.class_names
+        raise InputError(message)
+    reading.refuse(message)
+    return tuple(map(str, range(10))) if whole else release.class_names
 
 
 def _find(folder: Path, name: str) -> Path | None:

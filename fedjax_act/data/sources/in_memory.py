@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_act.data.dataset import Dataset, checksum
+from fedjax_act.data.dataset import OWN, Dataset, checksum
 from fedjax_act.data.sources.npz import check_names, from_arrays
 from fedjax_act.data.sources.reading import Notify, Reading
+from fedjax_act.data.sources.restated import reshaped, restated
 from fedjax_act.errors import InputError
 
 IN_MEMORY = "<in memory"
@@ -22,6 +23,7 @@ class Held:
     """Arrays by an `.npz`'s names, which wait until it is known how to read them."""
 
     arrays: dict[str, np.ndarray]
+    origin: str = ""  # that of the `Dataset` that they come from
 
 
 def memory_name(checksum: str) -> str:
@@ -49,7 +51,7 @@ def as_held(given: Any) -> Held:
         check_names(list(arrays))
     except InputError as error:
         raise InputError(f"dataset: {error}") from None
-    return Held(arrays)
+    return Held(arrays, given.origin if isinstance(given, Dataset) else "")
 
 
 def as_dataset(given: Any, notify: Notify) -> Dataset:
@@ -60,9 +62,17 @@ def as_dataset(given: Any, notify: Notify) -> Dataset:
 
 
 def read_held(kept: Held | Dataset, reading: Reading) -> Dataset:
-    if isinstance(kept, Dataset):
-        return kept
+    if reading.private and kept.origin == OWN:
+        raise InputError(
+            "dataset: load_dataset took its classes and its form from the clients' values, which a "
+            "private run may not do. Pass the path or the arrays themselves or, if the data is no "
+            "secret, add --public-data."
+        )
+    if reading.lenient:
+        reading = replace(reading, sample_shape=None)
     try:
+        if isinstance(kept, Dataset):
+            return reshaped(kept, reading) if reading.sample_shape else restated(kept, reading)
         # A validation split that is passed is always read, so its classes count in every run.
         return from_arrays(kept.arrays, replace(reading, validation=1))
     except InputError as error:

@@ -23,8 +23,7 @@ class Labelled(NamedTuple):
 
 def check_layout(flag: str, value: object) -> str:
     levels = [level.strip() for level in str(value).lower().strip("/").split("/")]
-    named = [level for level in levels if level != "*"]
-    if "class" not in named or len(set(named) & set(_LEVELS)) < len(named):
+    if "class" not in levels or not set(levels) <= {*_LEVELS, "*"} or levels.count("split") > 1:
         raise InputError(
             f"{flag} must say what each level of folders is, such as class, split/class or "
             f"*/client/class, not {value!r}."
@@ -32,17 +31,39 @@ def check_layout(flag: str, value: object) -> str:
     return "/".join(levels)
 
 
-def follow_layout(images: list[Place], layout: str) -> dict[str, list[Labelled]]:
-    """Each split's images, by a layout that the user has stated."""
-    levels, splits = layout.split("/"), defaultdict(list)
+def follow_layout(images: list[Place], layout: str, reading: Reading) -> dict[str, list[Labelled]]:
+    """The result is each split's images, by a layout that the user has stated."""
+    levels, splits, shallow = layout.split("/"), defaultdict(list), []
     for place in images:
-        if len(place) > len(levels):
-            folder = dict(zip(levels, place, strict=False))
-            labelled = Labelled(place, folder["class"], folder.get("client", ""))
-            splits[folder.get("split", TRAIN)].append(labelled)
+        own = levels if reading.lenient else _levels_of(place, levels)
+        if len(place) <= len(own):
+            shallow.append(place)
+            continue
+        # Two levels of one kind make one name, as in apple/rust.
+        split, client, label = (
+            "/".join(name for level, name in zip(own, place, strict=False) if level == kind)
+            for kind in _LEVELS
+        )
+        splits[split or TRAIN].append(Labelled(place, label, client))
     if not splits:
         raise InputError(f"no image lies as deep as --layout={layout} says.")
+    classes = {each.label for own in splits.values() for each in own}
+    for place in (place for place in shallow if classes.intersection(place[:-1])):
+        reading.refuse(
+            f"{'/'.join(place)} has a class, but does not lie as deep as --layout={layout} says. "
+            "Move it to where the others are."
+        )
     return splits
+
+
+def _levels_of(place: Place, levels: list[str]) -> list[str]:
+    """A test split may be one for all clients, and so lack their level: test/CLASS/."""
+    if len(place) > len(levels) or "split" not in levels:
+        return levels
+    below = levels.index("split") + 1
+    if len(place) <= below or role_of(place[below - 1]) in (None, TRAIN):
+        return levels
+    return levels[:below] + [level for level in levels[below:] if level == "class"]
 
 
 def find_layout(images: list[Place], reading: Reading) -> dict[str, list[Labelled]]:
@@ -54,14 +75,15 @@ def find_layout(images: list[Place], reading: Reading) -> dict[str, list[Labelle
     named = name_splits([name for name in tops if inside[name]])
     training, others = named.get(TRAIN), [n for n in tops if role_of(n) not in (None, TRAIN)]
     if training is None or not (others or training.lower() in ("train", "training")):
-        _check_top_are_classes(tops, inside, others)
-        _check_not_domains(inside, "*/" * depth, reading)
+        _check_top_are_classes(tops, inside, others, "*/" * depth)
+        _check_not_domains(tops, depth, "*/" * depth, reading)
         return {TRAIN: _labelled(images, depth)}
 
     level = _past_wrappers(tops[training], depth + 1)
     classes = _by_folder(tops[training], level)
-    below = {name: _subfolders(places, level + 1) for name, places in classes.items()}
-    _check_not_domains(below, "*/" * depth + "split/" + "*/" * (level - depth - 1), reading)
+    _check_not_domains(
+        classes, level, "*/" * depth + "split/" + "*/" * (level - depth - 1), reading
+    )
     splits = {}
     for name, places in tops.items():
         if name != training and not others and len(inside[name] & classes.keys()) > 1:
@@ -78,21 +100,25 @@ def find_layout(images: list[Place], reading: Reading) -> dict[str, list[Labelle
 
 
 def _check_top_are_classes(
-    tops: dict[str, list[Place]], inside: dict[str, set[str]], for_testing: list[str]
+    tops: dict[str, list[Place]], inside: dict[str, set[str]], for_testing: list[str], above: str
 ) -> None:
     shared, sizes = _shared(inside), [len(places) for places in tops.values()]
     few = len(tops) <= _MOST_SPLITS
     like_training = any(map(role_of, tops)) or (few and max(sizes) > _TRAINING_SHARE * sum(sizes))
     if (shared and like_training) or (few and for_testing):
-        same = f", with the same folders inside ({some(shared)})" * bool(shared)
+        same = f", with the same folders inside ({some(shared)})" if shared else ""
         raise InputError(
             f"{some(f'{name}/' for name in tops)} could be splits or classes{same}. Splits need "
             "the names train/ and test/, and a folder for each class. Or say what the levels "
-            "are: --layout=class, or for domains, --layout=client/class."
+            f"are: --layout={above}class, or for domains, --layout={above}client/class."
         )
 
 
-def _check_not_domains(inside: dict[str, set[str]], above: str, reading: Reading) -> None:
+def _check_not_domains(
+    tops: dict[str, list[Place]], level: int, above: str, reading: Reading
+) -> None:
+    """It refuses `tops`, the folders at `level`, if those below them could be the classes."""
+    inside = {name: _subfolders(places, level + 1) for name, places in tops.items()}
     shared = _shared(inside)
     news = f"the folders {some(inside)} each hold {some(shared)}"
     if len({role_of(name) for name in shared} - {None}) > 1:
@@ -100,11 +126,21 @@ def _check_not_domains(inside: dict[str, set[str]], above: str, reading: Reading
             f"{news}, which look like splits. Say what the levels are, as with "
             f"--layout={above}class/split or --layout={above}client/split/class."
         )
-    if shared:
-        reading.warn(
-            f"{news}, so they look like domains, but they are read as the classes. "
-            f"--layout={above}client/class makes them clients, and --layout={above}class says "
-            "that this is right."
+    # A lone folder such as cat/images/ or cat/cat_photos/ only wraps its class.
+    named = {
+        top: own
+        for top, own in inside.items()
+        if len(own) > 1 or any(top.lower() not in name.lower() for name in own)
+    }
+    below = sorted(set().union(*named.values()))
+    nested = sum(len(place) > level + 2 for top in named for place in tops[top])
+    if shared or (len(below) > 1 and 2 * nested >= sum(map(len, tops.values()))):
+        wrappers = "*/" * min(_past_wrappers(tops[top], level + 1) - level - 1 for top in named)
+        reading.refuse(
+            f"the folders {some(tops)} hold {some(shared or below)}, so either could be the "
+            f"classes. Say which: --layout={above}client/{wrappers}class makes the upper ones "
+            f"clients, --layout={above}*/{wrappers}class pools them, and --layout={above}class "
+            "makes them the classes."
         )
 
 

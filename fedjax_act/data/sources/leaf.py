@@ -1,6 +1,7 @@
 """The JSON folders of LEAF (Caldas et al., 2018), whose users are the clients."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,8 +11,10 @@ from fedjax_act.data.dataset import Dataset
 from fedjax_act.data.memory import allocate
 from fedjax_act.data.sources import arrays
 from fedjax_act.data.sources.assemble import Part, assemble
-from fedjax_act.data.sources.decoding import Encoded, decoders
+from fedjax_act.data.sources.decoding import decoders
+from fedjax_act.data.sources.image_file import Encoded
 from fedjax_act.data.sources.labels import natural_order
+from fedjax_act.data.sources.numerals import settle_numbers
 from fedjax_act.data.sources.reading import Reading
 from fedjax_act.data.sources.splits import TRAIN, choose_splits, role_of
 from fedjax_act.errors import InputError
@@ -45,17 +48,31 @@ def find_leaf_files(root: Path) -> dict[str, list[Path]]:
 
 def load_leaf(files: dict[str, list[Path]], reading: Reading) -> Dataset:
     splits = {name: _joined([_read(file) for file in own], name) for name, own in files.items()}
-    chosen = choose_splits({name: own.y for name, own in splits.items()}, reading)
+
+    def where(name: str, row: int) -> str:
+        users = splits[name].users
+        return f"sample {np.count_nonzero(users[:row] == users[row])} of {users[row]} in {name}"
+
+    labels = settle_numbers({name: own.y for name, own in splits.items()}, where, None, reading)
+    chosen = choose_splits(labels, reading)
     samples = {name: splits[name].x for name in chosen.values()}
     if samples[chosen[TRAIN]].dtype.kind == "U":
         base = files[chosen[TRAIN]][0].parents[1]
-        readers = decoders([_image_files(base, names) for names in samples.values()], reading)
+        readers = decoders(
+            [_image_files(base, names, reading) for names in samples.values()], reading
+        )
     else:
         for name, values in samples.items():
             arrays.check_samples(name, values)
         readers = arrays.sample_readers(samples, reading)
     parts = {
-        role: Part(labels=splits[name].y, read=read, owners=splits[name].users)
+        role: Part(
+            labels=labels[name],
+            read=read,
+            where=partial(where, name),
+            owners=splits[name].users,
+            typed_owners=False,
+        )
         for (role, name), read in zip(chosen.items(), readers, strict=True)
     }
     return assemble(parts, None, reading)
@@ -113,7 +130,12 @@ def _joined(pieces: list[_Samples | None], name: str) -> _Samples:
     return _Samples(np.concatenate(xs, out=out), np.concatenate(ys), np.concatenate(users))
 
 
-def _image_files(base: Path, names: np.ndarray) -> list[Encoded]:
+def _image_files(base: Path, names: np.ndarray, reading: Reading) -> list[Encoded]:
     folders = [base / folder for folder in _IMAGE_FOLDERS]
-    folder = next((each for each in folders if (each / names.flat[0]).exists()), folders[0])
-    return [Encoded(name, folder / name) for name in names.ravel().tolist()]
+
+    def folder_of(name: str) -> Path:
+        return next((each for each in folders if (each / name).exists()), folders[0])
+
+    # In a private run, the first client's file must not decide where the others' are looked for.
+    shared = None if reading.private else folder_of(names.flat[0])
+    return [Encoded(name, (shared or folder_of(name)) / name) for name in names.ravel().tolist()]

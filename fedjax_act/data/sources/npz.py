@@ -5,6 +5,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from fedjax_act.data.sources import arrays
 from fedjax_act.data.sources.assemble import Part, assemble
 from fedjax_act.data.sources.labels import some
 from fedjax_act.data.sources.npz_archive import array_names, read_array, read_header
+from fedjax_act.data.sources.numerals import settle_numbers
 from fedjax_act.data.sources.reading import Reading
 from fedjax_act.data.sources.splits import choose_splits
 from fedjax_act.errors import InputError
@@ -56,7 +58,7 @@ def _find_keys(names: list[str], reading: Reading) -> dict[str, str]:
 
 
 def check_names(names: list[str]) -> dict[str, str]:
-    """The archive's own name for each of x_train, y_test, client_id_train and so on."""
+    """The result is the source's own name for x_train, y_test, client_id_train and so on."""
     patterns = {"class_names": _NAMES} | {
         f"{column}_{split}": f"({words})({prefix})|({prefix})({words})"
         for column, words in _COLUMNS.items()
@@ -101,17 +103,25 @@ def _to_dataset(
         split: arrays.read_labels(keys[f"y_{split}"], read(f"y_{split}"), len(values))
         for split, values in samples.items()
     }
+    names = arrays.as_text(read("class_names")).ravel().tolist() if "class_names" in keys else None
+
+    def where(split: str, row: int) -> str:
+        return f"{keys[f'y_{split}']}[{row}]"
+
+    labels = settle_numbers(labels, where, names, reading)
     chosen = choose_splits(labels, reading)
     readers = arrays.sample_readers(
         {keys[f"x_{split}"]: samples[split] for split in chosen.values()},
         reading,
         features="feature" in keys["x_train"].lower(),
+        images=bool(re.search("image|img", keys["x_train"].lower())),
     )
     parts = {}
     for (role, split), reader in zip(chosen.items(), readers, strict=True):
         owners, client = None, f"client_id_{split}"
         if client in keys:
             owners = arrays.read_column(keys[client], read(client), len(labels[split]))
-        parts[role] = Part(labels=labels[split], read=reader, owners=owners)
-    names = arrays.as_text(read("class_names")).ravel().tolist() if "class_names" in keys else None
+        parts[role] = Part(
+            labels=labels[split], read=reader, where=partial(where, split), owners=owners
+        )
     return assemble(parts, names, reading)

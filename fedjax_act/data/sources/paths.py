@@ -28,7 +28,7 @@ def load_folder(root: Path, reading: Reading) -> Dataset:
     if tables := _tables_in(root):
         _takes_only(reading, "tables", "sample_shape", *COLUMN_OPTIONS)
         return load_table(root, reading, tables)
-    _takes_only(reading, "images", "layout")
+    _takes_only(reading, "images", "layout", "sample_shape")
     return load_folders(root, reading)
 
 
@@ -60,4 +60,7 @@ def _tables_in(root: Path) -> list[Path]:
 def _takes_only(reading: Reading, contents: str, *options: str) -> None:
     for name in FOLDER_OPTIONS:
         if getattr(reading, name) and name not in options:
-            reading.note(f"it holds {contents}, so --{name.replace('_', '-')} has no effect.")
+            fix = "Leave it out"
+            if name in COLUMN_OPTIONS:
+                fix += ", or give the table's own file as --dataset"
+            reading.refuse(f"it holds {contents}, which take no --{name.replace('_', '-')}. {fix}.")

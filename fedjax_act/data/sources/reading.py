@@ -5,14 +5,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
+from fedjax_act.errors import InputError
+
 Notify: TypeAlias = Callable[[str], None]
 
-WARNING = "Warning: "  # starts the news that the data may have been misread
+WARNING = "Warning: "  # starts news that is a warning
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """`load_dataset` describes these. `source` is what the messages call the data."""
+    """`load_dataset` describes these. `source` is what the messages call the data.
+
+    Attributes:
+        private: Whether the result's form, and each client's samples, must not depend on any other
+            client's values.
+        lenient: Whether to read doubtful data without refusing it, for a run that began so.
+    """
 
     source: str
     notify: Notify
@@ -30,8 +38,15 @@ class Reading:
     private: bool = False
     lenient: bool = False
 
+    @property
+    def states_classes(self) -> bool:
+        """Whether the classes are given, and so are not the labels that happen to be present."""
+        return bool(self.classes) or self.private
+
     def note(self, news: str) -> None:
         self.notify(f"{self.source}: {news}")
 
-    def warn(self, doubt: str) -> None:
-        self.notify(f"{WARNING}{self.source}: {doubt}")
+    def refuse(self, message: str) -> None:
+        """It refuses doubtful data. Under `lenient` it returns, and the reader goes on."""
+        if not self.lenient:
+            raise InputError(message)

@@ -8,11 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fedjax_act.data.dataset import OWN, Dataset, checksum
 from fedjax_act.data.holdout import with_validation
-from fedjax_act.data.memory import check_fits
 from fedjax_act.data.sources import cifar, idx
 from fedjax_act.data.sources.arrays import check_sample_shape
 from fedjax_act.data.sources.digits import load_digits
@@ -26,8 +23,8 @@ from fedjax_act.data.sources.paths import (
     load_folder,
     load_table,
 )
-from fedjax_act.data.sources.pixels import BYTES, convert
 from fedjax_act.data.sources.reading import Notify, Reading
+from fedjax_act.data.sources.restated import restated
 from fedjax_act.data.sources.stated import check_classes, check_input_range
 from fedjax_act.errors import (
     InputError,
@@ -64,16 +61,16 @@ class Source:
 
 
 def _digits(name: str, reading: Reading) -> Dataset:
-    return resized(load_digits(), reading.image_size)
+    return restated(load_digits(), reading)
 
 
 def _cifar(name: str, reading: Reading) -> Dataset:
     dataset = cifar.load_cifar(cifar.LAYOUTS[name], reading.data_dir, reading.notify)
-    return resized(dataset, reading.image_size)
+    return restated(dataset, reading)
 
 
 def _idx(name: str, reading: Reading) -> Dataset:
-    return resized(idx.load_idx(name, reading), reading.image_size)
+    return restated(idx.load_idx(name, reading), reading)
 
 
 def _tfds(name: str, reading: Reading) -> Dataset:
@@ -183,13 +180,12 @@ def load_dataset(
         data_dir: The folder with a named set's official files. Without it, they are downloaded
             once.
         image_size: Resizes the images to a square with this side.
-        notify: Is told of a download, and of each choice made in reading your own data. News
-            that the data may have been misread starts with "Warning: ".
+        notify: Is told of a download, and of each choice made in reading your own data.
         layout: What each level of image folders is, such as "split/client/class".
         validation: Above 0, the result has a validation split: the source's own, or else this
             share of each class's training samples.
         sample_shape: What a file's rows of numbers are: 25 for features, or as in "28x28" or
-            "32x32x3" for images.
+            "32x32x3" for images. For image files, it says whether they are read grey or in colour.
         input_columns: A table's column of images, or its columns of features.
         label_column: A table's column of labels, if it has no usual name.
         client_column: Its column of clients, likewise.
@@ -235,9 +231,9 @@ def read_dataset(
     folder = None if data_dir is None else Path(data_dir).expanduser()
     name = source if isinstance(source, str) else "dataset"
     reading = Reading(source=name, notify=notify, data_dir=folder, **options)
-    if isinstance(source, Dataset):
-        dataset = resized(source, reading.image_size)
-    elif isinstance(source, Held):
+    if reading.lenient:  # Such a run must get the samples that it began with.
+        reading = replace(reading, private=False)
+    if isinstance(source, Dataset | Held):
         dataset = read_held(source, reading)
     elif source in NAMED_DATASETS:
         dataset = NAMED_DATASETS[source].load(source, reading)
@@ -246,18 +242,4 @@ def read_dataset(
             dataset = _own_source(source).load(source, reading)
         except InputError as error:
             raise InputError(f"{source}: {error}") from None
-    return with_validation(dataset, reading.validation)
-
-
-def resized(dataset: Dataset, size: int | None) -> Dataset:
-    if size is None:
-        return dataset
-    if dataset.has_features:
-        raise InputError("The data is rows of features, and no images. Leave --image-size out.")
-    planes = sum(len(part["x"]) * part["x"].shape[-1] for part in dataset.splits.values())
-    check_fits(planes * size**2, f"At {size}x{size}, the images")
-    splits: dict[str, Any] = {
-        role: part | {"x": convert(part["x"], BYTES, size, np.arange(len(part["x"])))}
-        for role, part in dataset.splits.items()
-    }
-    return replace(dataset, **splits)
+    return with_validation(dataset, reading.validation, private=reading.private)

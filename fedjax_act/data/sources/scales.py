@@ -41,8 +41,8 @@ def choose_spans(splits: dict[str, np.ndarray]) -> list[Span]:
         return own
     each = (f"{name} from {a:g} to {b:g}" for name, (a, b) in zip(splits, ranges, strict=True))
     raise InputError(
-        f"the pixels run in {' and in '.join(each)}. Scale them alike or, if they are, save them "
-        "as uint8."
+        f"the pixels run in {' and in '.join(each)}. Scale them alike or, if they are, state "
+        "black and white with --input-range."
     )
 
 
@@ -77,30 +77,43 @@ def check_survives(name: str, sample: np.ndarray, span: Span) -> None:
         low, high = np.quantile(sample[:, channel], [0.01, 0.99])
         raise InputError(
             f"8 bits would destroy channel {channel} of {name}: most of it lies from {low:g} to "
-            f"{high:g}, but all values span {span.black:g} to {span.white:g}. Clip what stands "
-            "out, and scale the channels alike."
+            f"{high:g}, but all values span {span.black:g} to {span.white:g}. Scale the channels "
+            "alike, and state black and white with --input-range, which clips what stands out."
         )
 
 
 def check_one_scale(train: np.ndarray, other: np.ndarray, role: str, reading: Reading) -> None:
+    """It refuses splits that were not prepared alike. In a private run, no statistic decides."""
+    if reading.private:
+        return
     ours, theirs = sample_of(train), sample_of(other)
     if train.ndim > 2:
         ours, theirs = ours.reshape(-1, 1), theirs.reshape(-1, 1)
     if not len(varying := np.flatnonzero((ours.std(0) > 0) & (theirs.std(0) > 0))):
         return
     # Of many features, the middle one speaks for all.
-    mismatch, column = sorted((_mismatch(ours[:, c], theirs[:, c]), c) for c in varying)[
-        len(varying) // 2
-    ]
+    column = sorted((_mismatch(ours[:, c], theirs[:, c]), c) for c in varying)[len(varying) // 2][1]
     ours, theirs = ours[:, column], theirs[:, column]
+    # A difference must show with the outliers and without them.
+    views = (ours, theirs), (_without_outliers(ours), _without_outliers(theirs))
     news = (
         f"the {role} split has mean {theirs.mean():.3g} and deviation {theirs.std():.3g}, where "
-        f"training has {ours.mean():.3g} and {ours.std():.3g}."
+        f"training has {ours.mean():.3g} and {ours.std():.3g}. Scale them alike"
     )
-    if abs(math.log(ours.std() / theirs.std())) > math.log(_MOST_RATIO):
-        raise InputError(f"{news} Scale them alike.")
-    if mismatch > 2 * _PLAINLY + 4 / math.sqrt(min(len(train), len(other))):
-        reading.warn(f"{news} Check that both were prepared alike.")
+    if min(_log_ratio(*view) for view in views) > math.log(_MOST_RATIO):
+        raise InputError(f"{news}.")
+    chance = 2 * _PLAINLY + 4 / math.sqrt(min(len(train), len(other)))
+    if not reading.input_range and min(_mismatch(*view) for view in views) > chance:
+        reading.refuse(f"{news} or, if they are, state the range of both with --input-range.")
+
+
+def _without_outliers(values: np.ndarray) -> np.ndarray:
+    ordered, cut = np.sort(values), min(1 + len(values) // 100, (len(values) - 1) // 2)
+    return values.clip(ordered[cut], ordered[-1 - cut])
+
+
+def _log_ratio(first: np.ndarray, second: np.ndarray) -> float:
+    return abs(math.log((first.std() + 1e-30) / (second.std() + 1e-30)))
 
 
 def _mismatch(first: np.ndarray, second: np.ndarray) -> float:

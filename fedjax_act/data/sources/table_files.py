@@ -4,7 +4,7 @@ import csv
 import itertools
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from fedjax_act.data.memory import scratch_file
-from fedjax_act.data.sources.splits import role_of
+from fedjax_act.data.sources.splits import TRAIN, role_of
 from fedjax_act.errors import InputError
 
 pc: Any = pyarrow.compute  # Its functions are made when it is imported.
@@ -27,14 +27,18 @@ class Sheet:
     """One or more files' rows."""
 
     table: pa.Table
+    root: Path  # from which messages name the files
     files: list[Path]
     origins: np.ndarray  # [rows, 2]: each one's file, and its number there as a spreadsheet counts
-    class_names: dict[str, list[str]] = field(default_factory=dict)  # by column
+    class_names: list[dict[str, list[str]]]  # by file and column
+    split_by_files: bool = False  # whether the splits are whole files, which no client owns
     decimal_comma: bool = False  # whether a comma in a number may be its decimal point
 
     def where(self, row: int) -> str:
         file, number = self.origins[row]
-        return f"row {number}" + f" of {self.files[file].name}" * (len(self.files) > 1)
+        if len(self.files) == 1:
+            return f"row {number}"
+        return f"row {number} of {self.files[file].relative_to(self.root).as_posix()}"
 
 
 def read_tables(root: Path, files: list[Path], is_label: Callable[[str], bool]) -> Sheet:
@@ -64,11 +68,16 @@ def read_tables(root: Path, files: list[Path], is_label: Callable[[str], bool]) 
         raise InputError(f"its files' columns differ in type: {error}.") from None
     if not len(joined):
         raise InputError("it has no rows below its header.")
+    are_named = any(splits) and "split" not in map(str.lower, sheets[0].table.column_names)
+    has_pairs = any("=" in part for place in places for part in place)
+    training_folders = {f.parent for f, split in zip(files, splits, strict=True) if split == TRAIN}
     return Sheet(
         table=joined,
+        root=root,
         files=files,
         origins=np.concatenate([each.origins + np.array([n, 0]) for n, each in enumerate(sheets)]),
-        class_names=sheets[0].class_names,
+        class_names=[sheet.class_names[0] for sheet in sheets],
+        split_by_files=are_named and len(training_folders) <= 1 and not has_pairs,
         decimal_comma=any(sheet.decimal_comma for sheet in sheets),
     )
 
@@ -112,7 +121,7 @@ def _read_parquet(file: Path) -> Sheet:
         n: own["names"] for n, own in features.items() if isinstance(own, dict) and "names" in own
     }
     origins = _numbered(np.arange(1, len(table) + 1))
-    return Sheet(table=table, files=[file], origins=origins, class_names=names)
+    return Sheet(table=table, root=file, files=[file], origins=origins, class_names=[names])
 
 
 def _read_csv(file: Path, is_label: Callable[[str], bool]) -> Sheet:
@@ -156,8 +165,10 @@ def _read_csv(file: Path, is_label: Callable[[str], bool]) -> Sheet:
     }
     return Sheet(
         table=pa.table(used).filter(kept),
+        root=file,
         files=[file],
         origins=_numbered(numbers[kept]),
+        class_names=[{}],
         decimal_comma=separator != ",",
     )
 

@@ -12,7 +12,8 @@ from fedjax_act.data.dataset import Dataset
 from fedjax_act.data.memory import check_fits
 from fedjax_act.data.sources.arrays import read_column
 from fedjax_act.data.sources.assemble import Part, assemble
-from fedjax_act.data.sources.decoding import Encoded, decoders
+from fedjax_act.data.sources.decoding import decoders
+from fedjax_act.data.sources.image_file import Encoded
 from fedjax_act.data.sources.labels import natural_order, some
 from fedjax_act.data.sources.reading import Reading
 from fedjax_act.data.sources.splits import choose_splits, name_splits
@@ -48,7 +49,12 @@ def load_tfds(name: str, reading: Reading) -> Dataset:
         for split in chosen.values()
     ]
     parts = {
-        role: Part(labels=labels[split], owners=_column(examples[split], "client_id"), read=read)
+        role: Part(
+            labels=labels[split],
+            where=f"example {{}} of {split}".format,
+            owners=_column(examples[split], "client_id"),
+            read=read,
+        )
         for (role, split), read in zip(chosen.items(), decoders(files, reading), strict=True)
     }
     return assemble(parts, info.features[label].names, reading)

@@ -51,7 +51,7 @@ def test_equal_numbers_are_one_label(tmp_path):
     ("common", "rare"),
     [
         *(("mild", each) for each in ("mild.", "Mild", "mi ld", "'mild'", "mild\u200b", "mild-")),
-        *(("mild", each) for each in ("mlid", "mil", "milld", "milt", "NA")),
+        *(("mild", each) for each in ("mlid", "mil", "milld", "milt", "NA", "<b>mild</b>")),
         *(("not sick", "not_sick"), ("dog", "dgo"), ("cat", "cats"), ("cat", "cat*")),
         *(("café", "cafe"), ("<=50K", "<=50K."), ("class 1", "class1"), ("A+", "A+.")),
     ],
@@ -112,3 +112,11 @@ def test_small_clients_with_like_names_stay_apart(tmp_path):
     users = ["maria"] * 20 + ["mario"] * 4 + ["u1"] * 15 + ["u2"]
     data = load(labelled_csv(tmp_path / "a.csv", [0, 1] * 20, user=users))
     assert data.client_names == ("maria", "mario", "u1", "u2")
+
+
+def test_how_an_accent_is_stored_changes_no_hold_out(tmp_path):
+    sites = ["Zoé", "Paris"] * 20
+    plain = load(labelled_csv(tmp_path / "a.csv", [0, 0, 1, 1] * 10, site=sites))
+    sites[0:20:2] = ["Zoe\u0301"] * 10
+    mixed = load(labelled_csv(tmp_path / "a.csv", [0, 0, 1, 1] * 10, site=sites))
+    np.testing.assert_array_equal(mixed.in_train, plain.in_train)

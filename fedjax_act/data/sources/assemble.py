@@ -10,7 +10,7 @@ import numpy as np
 from fedjax_act.data.dataset import Dataset, split
 from fedjax_act.data.holdout import drawn_rows, held_out_rows
 from fedjax_act.data.sources.label_checks import check_all_train, check_clients, check_labels
-from fedjax_act.data.sources.labels import name_classes, numbered, some
+from fedjax_act.data.sources.labels import name_classes, numbered, one_spelling, some
 from fedjax_act.data.sources.reading import Reading
 from fedjax_act.data.sources.scales import check_one_scale
 from fedjax_act.data.sources.splits import TEST, TRAIN, VALIDATION
@@ -112,6 +112,8 @@ def _tally(
 
 
 def _hold_out(labels: np.ndarray, owners: np.ndarray | None, reading: Reading) -> np.ndarray:
+    if owners is not None and not reading.lenient:
+        owners = one_spelling(owners)
     if reading.private:
         held = drawn_rows(np.zeros(len(labels), int) if owners is None else owners, TEST)
         how = "about a fifth, by a fixed lottery"

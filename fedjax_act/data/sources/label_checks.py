@@ -1,5 +1,6 @@
 """Refusing labels and clients' names that are likely typing errors, or marks for "none"."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection
 from statistics import median
@@ -17,6 +18,7 @@ _FEWEST_TO_JUDGE = 20  # samples, below which a class for each may be meant
 _HANDFUL = 5  # samples
 _LONG_TAIL = 50  # names, among so many of which rare ones are usual
 _MOST_TYPED = 1000  # clients. More than that have names that a program wrote.
+_DEBRIS = r"[\x00-\x1f\ufffd]|</?\w+>|&\w+;"  # control characters and markup, from pasting
 _NO_LABEL = ("na", "n/a", "#n/a", "nan", "null", "missing", "-", "--", "?")
 
 
@@ -87,7 +89,7 @@ def _check_text(counts: dict[str, int], locate: Locate, reading: Reading) -> Non
     words = [name for name in counts if as_number(name) is None]
     among_numbers = len(words) == 1 and len(counts) > 2
     for name in words:
-        is_mark = name.casefold() in _NO_LABEL and "+" not in counts
+        is_mark = (name.casefold() in _NO_LABEL and "+" not in counts) or re.search(_DEBRIS, name)
         is_stray = among_numbers and counts[name] <= min(_HANDFUL, most / 10)
         if is_stray or (is_mark and _is_rare(counts[name], most)):
             reading.refuse(

@@ -90,6 +90,13 @@ def name_classes(present: list[Any], names: Sequence[str] | None) -> tuple[str, 
     )
 
 
+def one_spelling(names: np.ndarray) -> np.ndarray:
+    """It spells alike the names that differ only in how their accents are stored."""
+    distinct, places = np.unique(names, return_inverse=True)
+    last = {composed(name): name for name in distinct.tolist()}
+    return np.array([last[composed(name)] for name in distinct.tolist()])[places]
+
+
 def composed(value: Any) -> Any:
     """macOS stores accents apart from their letters."""
     return unicodedata.normalize("NFC", value) if isinstance(value, str) else value

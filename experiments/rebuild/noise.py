@@ -94,7 +94,7 @@ def recipes(results: Results) -> Rows:
 def recipe_elsewhere(results: Results) -> Rows:
     scores = partial(results.scores, final, "claims/npn-elsewhere")
     return [
-        ["", "`npn`", "`large-batch`"],
+        ["", "`npn`", "`scaled`, with a draw for each batch"],
         ["VGG-16, centralized: 176 steps at batch 2,048", scores(model="vgg16").text(), "Not run"],
         [
             "ConvNet4 on 12x12 images, in the presets' federation: 4 rounds at batch 250",

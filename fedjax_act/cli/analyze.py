@@ -123,7 +123,7 @@ def _open(folders: list[Path], flags: AnalyzeFlags) -> list[CheckpointAnalysis]:
     for folder, each in zip(folders, saved, strict=True):
         config = amend(each.config, **moved)
         if (source := (config.dataset, config.reading)) not in loaded:
-            loaded[source] = load_data(config, notify=Messages().tell)
+            loaded[source] = load_data(config, notify=Messages().say)
         dataset = loaded[source]
         analyses.append(CheckpointAnalysis(folder, each, dataset, flags.seed))
         analyses[-1].class_images(flags.label, 1)

@@ -2,7 +2,6 @@
 
 import math
 from functools import cache, lru_cache
-from importlib.util import find_spec
 from typing import Any
 
 from fedjax_act.data.clients import poisson_room
@@ -16,7 +15,7 @@ def epsilon_spent(noise: float, *, rounds: int, delta: float, clients: int, coho
     """Returns the epsilon of rounds under `Privacy`, whose cohorts `poisson_sample` draws.
 
     The guarantee is for adding or removing one client's data. It does not hold for `sample`'s
-    cohorts, which have a fixed size, unless they are everyone. It needs the `dp` extra.
+    cohorts, which have a fixed size, unless they are everyone.
 
     Args:
         noise: As in `Privacy`.
@@ -98,8 +97,8 @@ def _losses(noise: float, clients: int, cohort: int, rounds: int) -> Any:
 
 
 def _library() -> Any:
-    if not find_spec("dp_accounting"):
-        raise InputError('privacy needs its accountant: pip install ".[dp]"')
     import dp_accounting  # Slow to import.
 
+    if not hasattr(dp_accounting, "get_epsilon_gaussian"):  # The extra "bench" needs 0.5.
+        raise InputError('privacy needs dp-accounting 0.6: pip install ".[dp]"')
     return dp_accounting

@@ -17,7 +17,8 @@ from fedjax_act.config.settle import resolve
 from fedjax_act.config.stages import describe_account
 from fedjax_act.config.user_code import UserCode
 from fedjax_act.data.dataset import Dataset
-from fedjax_act.data.sources.in_memory import as_dataset
+from fedjax_act.data.sources.in_memory import as_dataset, as_held
+from fedjax_act.data.sources.registry import read_dataset
 from fedjax_act.errors import InputError, naming_arguments
 from fedjax_act.federated.loss import Variables
 from fedjax_act.nn.inputs import Standardized
@@ -55,9 +56,12 @@ class SavedRun:
         Args:
             dataset: The data set that the run trained on.
         """
-        dataset = as_dataset(dataset, lambda news: None)
-        config, classes = resolve(Config(**self.config)), len(dataset.class_names)
-        code = UserCode(self._objects)
+        config, code = resolve(Config(**self.config)), UserCode(self._objects)
+        if isinstance(dataset, Dataset):
+            dataset = as_dataset(dataset, lambda news: None)
+        else:
+            dataset = read_dataset(as_held(dataset), lambda news: None, **dict(config.reading))
+        classes = len(config.classes or dataset.class_names)
         shape = dataset.train["x"].shape[1:]
         network = build_network(config, hyperparameters_of(config), shape, classes, code)
         return Standardized(network, *standardization(config, dataset))

@@ -76,6 +76,10 @@ def lock_under_runs(config: Config) -> FolderLock:
     raise AssertionError("unreachable")
 
 
+def has_been_locked(folder: Path) -> bool:
+    return (folder / _LOCK).exists()
+
+
 def dated(name: str) -> str:
     return f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
 

@@ -20,6 +20,7 @@ def fixed_options(config: Config) -> dict[str, Any]:
     """Those that decide a round's numbers. A file of data is known by its checksum, so may move."""
     config = acting_part(config)
     fixed = {name: getattr(config, name) for name in OPTIONS if name not in _FREE}
+    fixed["public_data"] = config.is_private and not config.reads_privately
     if config.schedule_spans_run:
         fixed["rounds"] = config.rounds
     return fixed if config.dataset in NAMED_DATASETS else fixed | {"dataset": "a file"}

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Generator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from fedjax_act.training.progress import Messages
 from fedjax_act.training.run_cost import RunCost, check_memory, count_run_cost
 from fedjax_act.training.suiting import suited
 from fedjax_act.training.trackers import trackers_of
+from fedjax_act.trees import leaf_paths
 from fedjax_act.version import describe_versions, versions
 
 _OVERRULED = ("clients", "crop_padding", "flip", "standardize")  # by the data, at times
@@ -119,7 +120,7 @@ class _Builder:
     def data(self, config: Config) -> tuple[Dataset, str]:
         """Returns the data set and its checksum."""
         if (source := (config.dataset, config.reading)) not in self._loaded:
-            dataset = load_data(config, self._code, self._messages.tell)
+            dataset = load_data(config, self._code, self._messages.say)
             self._messages.say(dataset.describe())
             self._loaded[source] = dataset, checksum(dataset)
         return self._loaded[source]
@@ -139,6 +140,10 @@ class _Builder:
         earlier = point._replace(config=config, preset=preset, chosen=chosen)
         with suppress(InputError):
             experiment = self.experiment(earlier)
+            if config.freeze:
+                params = leaf_paths(experiment.shapes["params"])
+                config = replace(config, freeze=migration.frozen_as_before(config.freeze, params))
+                experiment = self.experiment(earlier._replace(config=config))
             candidates = folders.candidates(experiment, self.data(config)[1])
             if any(found.saved.config.lenient for found in candidates):
                 return earlier, experiment

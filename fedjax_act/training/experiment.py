@@ -90,16 +90,21 @@ class Experiment:
         return replace(tuning, host_feed=from_host)
 
     @cached_property
+    def shapes(self) -> PyTree:
+        """The shapes of the model's variables."""
+        shape, classes = self.dataset.train["x"].shape[1:], len(self.dataset.class_names)
+        return model_shapes(self.config, shape, classes, self.code)
+
+    @cached_property
     def start(self) -> Start:
         """What `--init` gives. A run that has a checkpoint never asks."""
         if not (source := self.config.init):
             return Start()
         shape, names = self.dataset.train["x"].shape[1:], self.dataset.class_names
-        shapes = model_shapes(self.config, shape, len(names), self.code)
         model = self.model(hyperparameters_of(self.config))
         with blamed_on("--init", source):
             weights = read_weights(source, self.code)
-            variables, note = fit_weights(weights, model, shapes, shape, self.cost.head, names)
+            variables, note = fit_weights(weights, model, self.shapes, shape, self.cost.head, names)
         return Start(variables, {"init": weights.checksum}, note and f"--init {source}: {note}")
 
     @cached_property
@@ -176,11 +181,9 @@ class Experiment:
 
     def unsent_bytes(self, round: int) -> int:
         """Returns what a round's report counts each way, but no client sends: frozen statistics."""
-        config, shape = self.config, self.dataset.train["x"].shape[1:]
-        if config.norm != "fixbn" or round <= (config.fixbn_round or 0):
+        if self.config.norm != "fixbn" or round <= (self.config.fixbn_round or 0):
             return 0
-        shapes = model_shapes(config, shape, len(self.dataset.class_names), self.code)
-        return count_bytes(shapes.get("batch_stats"))
+        return count_bytes(self.shapes.get("batch_stats"))
 
     def client_models(self, state: State, data: PyTree, cohort: Cohort) -> PyTree:
         """The cohort's, once it has trained the next round."""

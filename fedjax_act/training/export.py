@@ -42,7 +42,7 @@ def export_run(
     written = code.code_checksums(config, PROGRAMS["network"])
     data = saved.about or run_folder.read_summary(folder) or {}
     if "input" not in data:  # It is of format 1, or of format 2 and was killed.
-        dataset = load_data(config, code, messages.tell)
+        dataset = load_data(config, code, messages.say)
         resume.check_data(folder, saved, checksum(dataset))
         sample = describe_input(dataset, standardization(config, dataset))
         data = {"input": sample, "class_names": dataset.class_names}

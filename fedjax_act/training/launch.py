@@ -149,7 +149,7 @@ def _run(
         say(request.origin)
         if leader:
             leader.announce(config, request.chosen)
-        dataset = load_data(config, code, messages.tell)
+        dataset = load_data(config, code, say)
         say(dataset.describe())
         fitted = suited(config, dataset, request.chosen, code, say)
         return build_experiment(fitted, dataset, visible_mesh(), code)

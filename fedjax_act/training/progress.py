@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, TextIO
 from rich import progress as bars
 from rich.console import Console
 
-from fedjax_act.data.sources.reading import WARNING
 from fedjax_act.errors import without_flags
 from fedjax_act.training.callbacks import Callback, Progress
 
@@ -31,7 +30,7 @@ class Messages(NamedTuple):
     """Where news and warnings go. By default, where a command's do."""
 
     say: Callable[[str], None] = say
-    warn: Callable[[str], None] = lambda text: say(WARNING + text, sys.stderr)
+    warn: Callable[[str], None] = lambda text: say(f"Warning: {text}", sys.stderr)
 
     @classmethod
     def for_library(cls, quiet: bool) -> "Messages":
@@ -39,10 +38,6 @@ class Messages(NamedTuple):
             silent if quiet else lambda text: say(without_flags(text)),
             lambda text: warnings.warn(without_flags(text), stacklevel=2),
         )
-
-    def tell(self, news: str) -> None:
-        """For a reader of data, which marks its own warnings."""
-        (self.warn if news.startswith(WARNING) else self.say)(news.removeprefix(WARNING))
 
 
 def silent(text: str) -> None:

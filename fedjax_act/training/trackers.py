@@ -17,7 +17,7 @@ from typing import Any
 from fedjax_act.config.arguments import flattened
 from fedjax_act.config.options import Config
 from fedjax_act.errors import InputError
-from fedjax_act.storage import run_folder
+from fedjax_act.storage import lock, run_folder
 from fedjax_act.training.callbacks import Callback, Progress
 
 _PROJECT = "fedjax-act"
@@ -312,7 +312,7 @@ def trackers_of(config: Config, given: Sequence[Callback] = ()) -> list[Callback
 
 def _is_in_sweep(folder: Path) -> bool:
     """A sweep locks the folder around its runs, which every worker on every node can see."""
-    return (folder.absolute().parent / ".lock").exists()
+    return lock.has_been_locked(folder.absolute().parent)
 
 
 def _live_run(client: Any, id: str | None) -> Any:

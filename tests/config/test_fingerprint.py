@@ -3,70 +3,96 @@
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+import optax
 import pytest
 
 import fedjax_act as fa
 from fedjax_act.cli.main import execute
 from fedjax_act.config.fingerprint import fingerprint
-from fedjax_act.config.options import Config
-from fedjax_act.config.user_code import UserCode
+from fedjax_act.config.presets import preset_config
+from fedjax_act.training.experiment import build_experiment
 from tests.runs import contents, read
 
 MINE = '''
-import argparse, functools
-import flax.linen as nn
+import argparse, dataclasses, functools, json, pathlib
+import flax.linen as nn, jax, jax.numpy as jnp, numpy as np, optax
+import fedjax_act as fa
 import helpers
 from helpers import Block
 
-GAIN, CALLS, SETTINGS = 1.0, [], {"width": 4, "seed": 0}
-ARGS = argparse.Namespace(depth=1, rounds=5)
+GAIN, CALLS, SETTINGS = 1.0, [], {"width": 4, "seed": 0, "pull": 0.125}
+ARGS, FACTORS, TABLE = argparse.Namespace(depth=1, rounds=5), [1.5], np.arange(4000.0)
 
 
-@functools.cache
-def width():
-    return SETTINGS["width"] * ARGS.depth
+@jax.custom_vjp
+def through(x):
+    return x
+
+
+through.defvjp(lambda x: (x, None), lambda _, slope: (slope * 0.75,))
 
 
 class Net(nn.Module):
     """A network."""
 
     classes: int
-    rate: float = 0.5
+    shifts: tuple = dataclasses.field(default_factory=lambda: (0.375,))
 
     @nn.compact
-    def __call__(self, x):
-        """Its logits."""
+    def __call__(self, x, train=False):
         import late
 
         CALLS.append(1)
-        x = Block(width())(x.reshape(len(x), -1))  # first
-        return GAIN * nn.Dense(self.classes)(late.shift(helpers.squash(x)))
+        x = x.reshape(len(x), -1) * FACTORS[0] + self.shifts[0] + jnp.asarray(TABLE).mean()
+        x = nn.remat(Block)(helpers.width(SETTINGS) * ARGS.depth)(x)  # first
+        x = through(late.shift(helpers.squash(x, train)))
+        scale = json.loads(pathlib.Path("scale.json").read_text())
+        return GAIN * scale * nn.Dense(self.classes)(x)
+
+
+class Pull(fa.Rule):
+    def gradient(self, visit, params, gradient):
+        return optax.tree.add_scale(gradient, helpers.pull(SETTINGS), params)
 
 
 def unrelated():
     return 1
 '''
 HELPERS = """
-import flax.linen as nn
+import flax.linen as nn, jax, numpy as np
+import fedjax_act as fa
 
-def squash(x):
-    return nn.tanh(x)
+def width(settings):
+    return settings["width"]
 
-def unused():
-    return 2
+def pull(settings):
+    return settings["pull"]
+
+def squash(x, train):
+    return nn.tanh(x) * (0.9 if train else 0.8)
+
+def in_numpy(rows):
+    return np.median(rows, 0)
+
+on_host = fa.Aggregator(
+    lambda row: None, lambda s, *_: (jax.pure_callback(in_numpy, s.rows[0], s.rows), None)
+)
 
 class Block(nn.Module):
     width: int
 
-    def setup(self):
-        self.dense = nn.Dense(self.width, use_bias=True)
-
+    @nn.compact
     def __call__(self, x):
-        return self.dense(x)
+        return nn.Dense(self.width, kernel_init=nn.initializers.normal(0.3))(x) * 1.25
 """
-FILES = {"mine": MINE, "helpers": HELPERS, "late": "def shift(x):\n    return x + 0.25\n"}
+FILES = {"mine.py": MINE, "helpers.py": HELPERS, "scale.json": "0.625"}
+FILES["late.py"] = "def shift(x):\n    return x + 0.0625\n"
+DATA = fa.load_dataset((np.arange(120.0).reshape(40, 3), np.arange(40) % 2), notify=len)
+OWN = {"model": "mine:Net", "algorithm": "mine:Pull"}
 
 
 @pytest.fixture
@@ -78,68 +104,86 @@ def write(tmp_path, monkeypatch):
     def write(old="", new=""):
         assert any(old in text for text in FILES.values())
         for name, text in FILES.items():
-            Path(f"{name}.py").write_text(text.replace(old, new))
-            sys.modules.pop(name, None)
+            Path(name).write_text(text.replace(old, new))
+            sys.modules.pop(Path(name).stem, None)
 
     yield write
     write()
 
 
-def checksum():
-    return UserCode().checksums(Config(model="mine:Net"))["model"]
+def checksums(**options):
+    return build_experiment(preset_config("quick", **options or OWN), DATA).checksums
 
 
-@pytest.mark.quick
-@pytest.mark.parametrize(
-    ("old", "new", "counts"),
-    [
-        ("GAIN * nn", "-GAIN * nn", True),
-        ("= 1.0,", "= 2.0,", True),
-        ("float = 0.5", "float = 0.6", True),
-        ('"width": 4', '"width": 5', True),
-        ("depth=1", "depth=2", True),
-        ("* ARGS", "+ ARGS", True),
-        ("nn.tanh", "nn.relu", True),
-        ("use_bias=True", "use_bias=False", True),
-        ("0.25", "0.5", True),
-        ("# first", "# other\n\n", False),
-        ("Its logits", "The logits", False),
-        ("A network", "My network", False),
-        ("\n", "\r\n", False),
-        ("return 1", "return 3", False),
-        ("return 2", "return 3", False),
-        ('"seed": 0', '"seed": 1', False),
-        ("rounds=5", "rounds=6", False),
-    ],
-)
-def test_which_edits_count(write, old, new, counts):
+EDITS = {
+    "GAIN * scale": "-GAIN * scale",
+    "= 1.0,": "= 1.000001,",
+    "[1.5]": "[2.5]",
+    "arange(4000.0)": "arange(4000.0) + (np.arange(4000) == 2345)",
+    "slope * 0.75": "slope * 0.7",
+    "(0.375,)": "(0.5,)",
+    '"width": 4': '"width": 5',
+    '"pull": 0.125': '"pull": 0.25',
+    "depth=1": "depth=2",
+    "* 1.25": "* 1.5",
+    "normal(0.3)": "normal(0.4)",
+    "0.9 if": "0.7 if",
+    "else 0.8": "else 0.7",
+    "0.0625": "0.5",
+    "0.625": "0.5",
+}
+HARMLESS = {
+    "# first": "# other\n\n",
+    "A network": "My network",
+    "\n": "\r\n",
+    "return 1": "return 3",
+    '"seed": 0': '"seed": 1',
+    "rounds=5": "rounds=6",
+}
+
+
+def test_every_edit_that_changes_a_result_counts_and_no_other(write):
     write()
-    before = checksum()
-    write(old, new)
-    assert (checksum() != before) == counts
+    before, counted = checksums(), []
+    for old, new in (EDITS | HARMLESS).items():
+        write(old, new)
+        counted += [old] * (checksums() != before)
+    assert counted == list(EDITS)
 
 
-def test_it_is_the_same_after_use_and_in_another_process(write, stripes):
+def test_an_edit_behind_a_callback_counts(write):
     write()
-    before = checksum()
-    fa.run(preset="quick", dataset=stripes, model="mine:Net", dry_run=True, quiet=True)
-    program = "import mine, fedjax_act.config.fingerprint as f; print(f.fingerprint(mine.Net))"
-    other = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert before == checksum() == other.stdout[:16]
+    before = checksums(model="mlp", robust="helpers:on_host")
+    write("np.median", "np.mean")
+    assert checksums(model="mlp", robust="helpers:on_host") != before
+
+
+def test_they_are_the_same_after_use_in_another_process_and_at_other_speed_settings(write):
+    write()
+    before = checksums()
+    fa.run(preset="quick", dataset=DATA, **OWN, rounds=1, out="run", quiet=True)
+    root = Path(__file__).parents[2]
+    program = f"import sys; sys.path.append({str(root)!r}); import {__name__} as t"
+    command = [sys.executable, "-c", f"{program}; print(t.checksums())"]
+    other = subprocess.run(command, capture_output=True, text=True)
+    assert other.stdout.strip() == str(before), other.stderr
+    assert checksums(**OWN, feed="host", client_chunk=2, rounds=7, lr=0.3, seed=4) == before
 
 
 def test_runs_of_edited_code_are_neither_pooled_nor_taken_as_done(write, stripes, capsys):
     write()
     Path("a.toml").write_text("[grid]\nseed = [0, 1]")
     options = {"preset": "quick", "dataset": stripes, "model": "mine:Net", "rounds": 1}
+    options |= {"lr": 1e-6}
     fa.run_sweep("a.toml", out="grid", **options, seed=0)
     before = contents(Path("grid/run"))
 
-    write("nn.tanh", "nn.relu")
+    write("nn.tanh", "nn.sigmoid")
     with pytest.raises(fa.InputError, match=r"code of mine:Net has changed.*allow_changed_code"):
         fa.run_sweep("a.toml", out="grid", **options)
-    assert execute(["run", "--resume", "--out=grid/run", "--rounds=2"]) == 2
-    assert "--allow-changed-code" in capsys.readouterr().err
+    for command in ("run --resume --out=grid/run --rounds=2", "export grid/run"):
+        assert execute(command.split()) == 2
+        assert "--allow-changed-code" in capsys.readouterr().err
     assert contents(Path("grid/run")) == before
 
     with pytest.warns(UserWarning, match="has changed"):
@@ -149,22 +193,39 @@ def test_runs_of_edited_code_are_neither_pooled_nor_taken_as_done(write, stripes
     assert Path("grid/report.csv").read_text().count("mine:Net (code") == 2
 
     assert execute(["run", "--resume", "--out=grid/run", "--rounds=2", "--allow-changed-code"]) == 0
-    old, new = read(Path("grid/run"), "config.json")["checksums"]["model"]
-    assert old != new == checksum()
+    old, new = read(Path("grid/run"), "config.json")["checksums"]["network"]
+    assert old != new
 
-    # A folder of format 1 has no checksum, and may have other versions.
+    # Under other libraries, another program may be the same code or not.
     record = read(Path("grid/seed=1"), "config.json") | {"versions": {"jax": "0.1"}}
-    del record["checksums"]
+    record["checksums"]["network"] = ["program-other"]
     Path("grid/seed=1/config.json").write_text(json.dumps(record))
-    assert execute(["report", "grid", "--most-pictures=0"]) == 0
-    assert "different versions: jax" in Path("grid/report.md").read_text()
+    runs = fa.run_sweep("a.toml", out="grid", **options, seed=1)
+    assert runs.folders == [Path("grid/run~2")]
+    assert "Trained again" in capsys.readouterr().out
     assert execute(["run", "--resume", "--out=grid/seed=1", "--rounds=2"]) == 0
     told = capsys.readouterr().err
-    assert "is not recorded" in told
+    assert "an edit cannot be ruled out" in told
     assert "other versions: jax 0.1 and" in told
 
 
+def test_settings_of_one_code_are_one_version_in_a_report(write, stripes):
+    write()
+    base = {"preset": "quick", "dataset": stripes, "algorithm": "mine:Pull", "rounds": 1}
+    fa.run_sweep({"base": base | {"model": "mlp"}, "grid": {"width": [2, 3]}}, out="grid")
+    assert "versions of" not in (fa.write_report("grid", most_pictures=0) / "report.md").read_text()
+
+
 @pytest.mark.quick
-@pytest.mark.parametrize("make", [fa.top_k, fa.sign_flip, fa.centered_clip, fa.FedProx])
-def test_the_packages_own_objects_are_known_by_their_settings(make):
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(fa.top_k, fa.sign_flip, fa.centered_clip, fa.FedProx, optax.sgd, optax.adam),
+        lambda value: lambda x: x * value,
+        lambda value: partial(np.multiply, np.full(5000, value)),
+        lambda value: fa.MLP(classes=2, norm=partial(fa.PopulationNorm, noise_variance=value)),
+        lambda value: (lambda x: x + 2) if value > 0.1 else (lambda x: x * 2),
+    ],
+)
+def test_objects_are_known_by_their_settings(make):
     assert fingerprint(make(0.1)) == fingerprint(make(0.1)) != fingerprint(make(0.2))

@@ -1,10 +1,14 @@
 """Whole runs against their papers' equations, in plain NumPy. A client is one batch."""
 
+import chex
 import flax.linen as nn
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import fedjax_act as fa
+from fedjax_act.cli.main import execute
+from fedjax_act.storage.weights import by_name
 
 RANDOM = np.random.default_rng(0)
 OWNERS = np.arange(4).repeat([3, 8, 5, 6])
@@ -47,12 +51,12 @@ def descend(w, direction):
     return w
 
 
-def train(w, client):
-    return descend(w, lambda v: gradient(v, client))
+def train(w, client, factor=1):
+    return descend(w, lambda v: factor * gradient(v, client))
 
 
 def feddyn(w, cohorts, alpha):
-    """Algorithm 1."""
+    """Algorithm 1. Its authors test the cohort's mean."""
     h, slopes = 0, np.zeros((4, len(w)))
     for cohort in cohorts:
         ends = np.array(
@@ -64,7 +68,7 @@ def feddyn(w, cohorts, alpha):
         slopes[cohort] -= alpha * (ends - w)
         h = h - alpha / 4 * (ends - w).sum(0)
         w = ends.mean(0) - h / alpha
-    return w
+    return ends.mean(0)
 
 
 def fedsam(w, cohorts, rho):
@@ -92,15 +96,34 @@ def fedper(w, cohorts):
     return w
 
 
-def fedexp(w, cohorts, epsilon):
+def fedexp(w, cohorts, epsilon, factors=(1,) * ROUNDS):
+    """As in its authors' code."""
     steps = []
-    for cohort in cohorts:
-        deltas = np.array([w - train(w, k) for k in cohort])
-        mean = deltas.mean(0)
-        steps.append(max(1, (deltas**2).sum() / (2 * len(cohort) * (mean @ mean + epsilon))))
-        w = w - steps[-1] * mean
+    for cohort, factor in zip(cohorts, factors, strict=True):
+        deltas = np.array([w - train(w, k, factor) for k in cohort])
+        mean, floor = deltas.mean(0), len(cohort) * epsilon * factor**2
+        steps.append(max(1, (deltas**2).sum() / (2 * len(cohort) * (mean @ mean + floor))))
+        before, w = w, w - steps[-1] * mean
     assert min(steps) == 1 < max(steps)
+    return (before + w) / 2
+
+
+def fedopt(w, cohorts, next_second, rate=0.01, tau=1e-3):
+    """Algorithm 2."""
+    first, second = 0, tau**2
+    for cohort in cohorts:
+        delta = np.mean([train(w, k) - w for k in cohort], axis=0)
+        first, second = 0.9 * first + 0.1 * delta, next_second(second, delta**2)
+        w = w + rate * first / (np.sqrt(second) + tau)
     return w
+
+
+def fedadam(w, cohorts):
+    return fedopt(w, cohorts, lambda v, square: 0.99 * v + 0.01 * square)
+
+
+def fedyogi(w, cohorts):
+    return fedopt(w, cohorts, lambda v, square: v - 0.01 * square * np.sign(v - square))
 
 
 def qfedavg(w, cohorts, q):
@@ -117,10 +140,12 @@ def qfedavg(w, cohorts, q):
 
 PAPERS = {
     "feddyn": (feddyn, {"alpha": 0.3}),
+    "fedadam": (fedadam, {}),
+    "fedyogi": (fedyogi, {}),
     "fedsam": (fedsam, {"rho": 0.2}),
     "fedlc": (fedlc, {"tau": 0.8}),
     "fedper": (fedper, {}),
-    "fedexp": (fedexp, {"epsilon": 0.05}),
+    "fedexp": (fedexp, {"epsilon": 0.02}),
     "qfedavg": (qfedavg, {"q": 1.5}),
 }
 
@@ -151,6 +176,25 @@ def test_an_algorithm_follows_its_paper(name, tmp_path):
     expected = equations(start, cohorts, **arguments)
     np.testing.assert_allclose(flat(saved.variables), expected, atol=2e-5)
     assert np.abs(expected - fedsam(start, cohorts, rho=0)).max() > 0.01  # That one is FedAvg.
+
+
+def test_fedexps_epsilon_follows_the_rates_decay(tmp_path):
+    options = {"algorithm_args": {"epsilon": 0.02}, "lr_milestones": [2], "warmup_rounds": 2}
+    saved, start, cohorts = run(tmp_path, algorithm="fedexp", **options)
+    expected = fedexp(start, cohorts, 0.02, factors=[0.5, 1, 0.1, 0.1, 0.1])
+    np.testing.assert_allclose(flat(saved.variables), expected, atol=2e-5)
+    assert max(line["server_step"] for line in saved.metrics[2:]) > 1
+
+
+def test_feddyn_sends_one_model_and_is_scored_and_exported_on_the_one_it_tests(tmp_path):
+    saved, _, _ = run(tmp_path, algorithm="feddyn", algorithm_args={"alpha": 0.3})
+    line = saved.metrics[-1]
+    assert line["bytes_down"] == line["bytes_up"] == 3 * 4 * len(BASE)
+    losses = [loss_and_gradient(flat(saved.variables), k)[0] for k in range(4)]
+    assert line["test_loss"] == pytest.approx(np.average(losses, weights=np.bincount(OWNERS)))
+    assert execute(["export", str(tmp_path)]) == 0
+    exported = safetensors.numpy.load_file(tmp_path / "export/model.safetensors")
+    chex.assert_trees_all_equal(exported, by_name(saved.variables))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,9 @@ Lines of surface.txt may gain options, but lose nothing. The format folders neve
 """
 
 import json
+import runpy
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -27,7 +29,9 @@ NUMBERS = json.loads((HERE / "numbers.json").read_text())
 
 @pytest.mark.parametrize("flags", NUMBERS["runs"])
 def test_each_released_algorithm_gives_the_numbers_of_commit_40f2c49(flags, tmp_path):
-    assert execute(["run", *NUMBERS["flags"].split(), *flags.split(), f"--out={tmp_path}"]) == 0
+    # That flag is the upgrade step for FedAdam and FedYogi, and has no effect on the others.
+    given = [*NUMBERS["flags"].split(), *flags.split(), "--server-bias-correction"]
+    assert execute(["run", *given, f"--out={tmp_path}"]) == 0
     for line, then in zip(without_times(tmp_path), NUMBERS["runs"][flags], strict=True):
         assert (line["clients"], line["images"]) == (then["clients"], then["images"])
         for loss in ("train_loss", "test_loss"):
@@ -56,3 +60,46 @@ def test_a_sweep_of_each_format_opens_and_continues(version, tmp_path):
             assert line["clients"] == then["clients"]
             for loss in ("train_loss", "test_loss"):
                 assert line[loss] == pytest.approx(then[loss], rel=1e-3)
+
+
+@pytest.fixture
+def own_data(tmp_path, monkeypatch):
+    """Works in a copy of the sweep that relied on format 2's defaults. Gives its next rounds."""
+    monkeypatch.chdir(shutil.copytree(HERE / "format-2-own-data", tmp_path / "copy"))
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    runpy.run_path("own_data.py")["write"]()
+    return read(Path(), "next-rounds.json")
+
+
+def assert_goes_on_as_released(name, expected):
+    for line, then in zip(without_times(Path("runs", name))[2:], expected[name], strict=True):
+        assert line["clients"] == then["clients"]
+        # FedDyn trains as it did, and is now tested on another model.
+        for loss in ("train_loss",) if name == "feddyn" else ("train_loss", "test_loss"):
+            assert line[loss] == pytest.approx(then[loss], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["private", "frozen", "feddyn", "softmax"])
+def test_a_run_under_format_2s_defaults_resumes_with_what_it_recorded(name, own_data):
+    assert execute(["export", f"runs/{name}"]) == 0
+    for rounds in (3, 4):  # After the first, the folder is of the current format.
+        assert execute(["run", "--resume", f"--out=runs/{name}", f"--rounds={rounds}"]) == 0
+    assert_goes_on_as_released(name, own_data)
+
+
+def test_an_earlier_runs_epsilon_is_simulated(own_data):
+    run = fa.load_run("runs/private")
+    assert run.summary["epsilon_for"].startswith("simulated")
+    assert all(each["epsilon_simulated"] for each in (run.summary, *run.metrics))
+    assert "simulated" in (fa.write_report(run.folder, most_pictures=0) / "report.md").read_text()
+
+
+def test_a_sweep_continues_earlier_runs_and_trains_again_what_it_cannot_check(own_data):
+    with pytest.warns(UserWarning, match="other versions"):
+        runs = fa.run_sweep("sweep.toml", out="runs", rounds=4, lenient=True, quiet=True)
+    assert [run.folder.name in own_data for run in runs] == [True, True, False, False]
+    for name in ("private", "frozen"):
+        assert_goes_on_as_released(name, own_data)
+    with pytest.warns(UserWarning) as warnings:
+        fa.write_report("runs", most_pictures=0)
+    assert any("feddyn come from 2 versions" in str(each.message) for each in warnings)

@@ -36,7 +36,7 @@ def test_any_path_works(tmp_path, name):
     checkpoints.keep(folder, state_after(1))
     checkpoints.save(folder, state_after(2))
     for round in (1, 2):
-        restored = checkpoints.restore(checkpoints.of_round(folder, round), state_after(0))
+        restored = checkpoints.restore(checkpoints.find(folder, round), state_after(0))
         chex.assert_trees_all_equal(restored, state_after(round))
     assert list(tmp_path.iterdir()) == [tmp_path / name]
     assert (folder / "checkpoints/2/manifest.ocdbt").exists()
@@ -103,3 +103,21 @@ def test_one_that_orbax_left_unmerged_under_brackets_is_recovered(small, finishe
     assert contents(folder) == before
     assert execute(["run", "--resume", "--rounds=6", f"--out={folder}"]) == 0
     assert_same_run(folder, finished)
+
+
+def test_the_newest_is_read_while_a_run_replaces_it(tmp_path, monkeypatch):
+    """Each read is overtaken once: before its copy is made, and while Orbax reads."""
+    checkpoints.save(tmp_path, state_after(1))
+    for owner, name in ((shutil, "copytree"), (checkpoints, "_load")):
+        usual, newer = getattr(owner, name), int(checkpoints.newest(tmp_path).name) + 1
+
+        def overtaken(*args, owner=owner, name=name, usual=usual, newer=newer, **keywords):
+            monkeypatch.setattr(owner, name, usual)
+            checkpoints.save(tmp_path, state_after(newer))
+            return usual(*args, **keywords)
+
+        monkeypatch.setattr(owner, name, overtaken)
+        round, variables = checkpoints.read_model(tmp_path)
+        assert round == 2
+        chex.assert_trees_all_equal(variables, state_after(2).variables)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["3"]

@@ -9,7 +9,6 @@ from fedjax_act.errors import InputError
 
 Notify: TypeAlias = Callable[[str], None]
 
-WARNING = "Warning: "  # starts news that is a warning
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -79,12 +79,17 @@ def _needs_a_norm(config: Any) -> None:
         )
 
 
-def _needs_fresh_sgd(config: Any) -> None:
+def _can_weigh_steps(config: Any) -> None:
     start = f"--algorithm={config.algorithm} weighs a client's steps as"
     if config.keep_momentum:
         raise InputError(f"{start} if its momentum started at 0. Add --no-keep-momentum.")
     if config.optimizer != "sgd":
         raise InputError(f"{start} those of SGD. Use --optimizer=sgd.")
+    if config.is_private and not config.lenient:
+        raise InputError(
+            f"{start} a number that would use up privacy's clip, so it would not learn. Use "
+            "--algorithm=fedavg with --local-steps, which gives all clients the same weight."
+        )
 
 
 def _adaptive(papers: Callable[..., Any], corrected: Callable[..., Any]) -> Method:
@@ -103,7 +108,7 @@ ALGORITHMS = {
     "fedadam": _adaptive(server_adam, optax.adam),
     "fedyogi": _adaptive(server_yogi, optax.yogi),
     "scaffold": Method(Entry(Scaffold)),
-    "fednova": Method(Entry(FedNova, momentum="momentum"), check=_needs_fresh_sgd),
+    "fednova": Method(Entry(FedNova, momentum="momentum"), check=_can_weigh_steps),
     "fedbn": Method(Entry(FedBN), check=_needs_a_norm),
     "feddyn": Method(Entry(FedDyn), protocol=_whole_server_step),
     "fedsam": Method(Entry(FedSAM)),

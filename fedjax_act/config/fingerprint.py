@@ -8,6 +8,7 @@ import ast
 import hashlib
 import inspect
 import re
+import sys
 import sysconfig
 import textwrap
 import types
@@ -65,8 +66,10 @@ def _split(value: Any) -> tuple[Any, list[Any]]:
             return "set", sorted(value, key=repr)
         case partial():
             return "partial", [value.func, value.args, value.keywords]
+        case type() if _is_libraries(value):
+            return value.__qualname__, []
         case type():
-            return _text_of(value), []
+            return "class", _members(value)
         case types.FunctionType():
             held = []
             for cell in value.__closure__ or ():
@@ -87,17 +90,37 @@ def _split(value: Any) -> tuple[Any, list[Any]]:
     return re.sub(r"0x[0-9a-f]+", "", repr(value)), []
 
 
-def _text_of(definition: Any) -> Any:
-    """Returns its source without comments, docstrings or layout. A library's has its name."""
-    with suppress(OSError, TypeError, SyntaxError):  # There may be no source, as in a notebook.
-        if is_library_file(inspect.getfile(definition)):
-            return definition.__qualname__
-        if definition.__name__ != "<lambda>":  # Several of those can share a line.
-            return _without_prose(textwrap.dedent(inspect.getsource(definition)))
+def _members(kind: type) -> list[Any]:
+    """Returns the methods and attributes that the user wrote, in the class and in its bases."""
+    members = {}
+    for base in reversed(kind.__mro__):
+        members |= {} if _is_libraries(base) else vars(base)
+    written = []
+    for name, member in sorted(members.items()):
+        member = inspect.unwrap(member) if callable(member) else member
+        is_method = isinstance(member, types.FunctionType) and not _is_libraries(member)
+        if not name.startswith("_") or (is_method and not name.startswith("__annotate")):
+            written.append((name, member))
+    return written
+
+
+def _is_libraries(definition: Any) -> bool:
     if code := getattr(definition, "__code__", None):
-        numbers = [each for each in code.co_consts if isinstance(each, int | float | str)]
-        return code.co_code, code.co_names, numbers
-    return definition.__qualname__
+        return is_library_file(code.co_filename)
+    file = getattr(sys.modules.get(definition.__module__), "__file__", None)
+    return definition.__module__ != "__main__" and (file is None or is_library_file(file))
+
+
+def _text_of(function: types.FunctionType) -> Any:
+    """Returns its source without comments, docstrings or layout. A library's has its name."""
+    if function.__name__ != "<lambda>":  # Several of those can share a line.
+        if _is_libraries(function):
+            return function.__qualname__
+        with suppress(OSError, SyntaxError):  # There may be no source, as at a prompt.
+            return _without_prose(textwrap.dedent(inspect.getsource(function)))
+    code = function.__code__
+    numbers = [each for each in code.co_consts if isinstance(each, int | float | str)]
+    return code.co_code, code.co_names, numbers
 
 
 def _without_prose(source: str) -> str:

@@ -37,6 +37,10 @@ OPTIMIZERS = {
 }
 
 
+# A preset's rate is for SGD. These blow up under it, and start from their paper's instead.
+USUAL_RATES = dict.fromkeys(("adam", "adamw", "optax:adam", "optax:adamw"), 0.001)
+
+
 def _step(milestones: tuple[int, ...], decay: Any) -> optax.Schedule:
     # `piecewise_constant_schedule` cannot take a traced decay.
     factors = [1.0, *(decay ** jnp.int32(count + 1) for count in range(len(milestones)))]

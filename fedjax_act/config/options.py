@@ -335,7 +335,9 @@ class Config:
     )
     batch_size: int = option(64, checks.whole(), "Images in a training step.")
     optimizer: str = _choice_or_own("sgd", OPTIMIZERS, "The clients' optimiser")
-    lr: float = _traced(0.01, checks.positive, "The clients' learning rate.")
+    lr: float = _traced(
+        0.01, checks.positive, "The clients' learning rate. Left out, Adam has 0.001."
+    )
     lr_schedule: str = _choice("step", SCHEDULES, "How the rate follows the round")
     warmup_rounds: int = option(0, checks.whole(0), "Rounds over which the rate rises to --lr.")
     lr_milestones: tuple[int, ...] = option(

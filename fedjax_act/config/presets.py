@@ -6,6 +6,7 @@ from typing import Any
 
 from fedjax_act.config.algorithms import method_of
 from fedjax_act.config.arguments import ARGUMENTS_OF
+from fedjax_act.config.optimizers import USUAL_RATES
 from fedjax_act.config.options import Config, flag_of
 from fedjax_act.config.settle import FOLLOWERS
 from fedjax_act.config.stages import usual_delta
@@ -74,7 +75,7 @@ PRESETS = {
 
 def preset_config(name: str, algorithm: str = "fedavg", **options: Any) -> Config:
     """A preset's protocol for an algorithm, under `options`. Only the result must be valid."""
-    protocol = method_of(algorithm).protocol(PRESETS[name])
+    protocol = method_of(algorithm).protocol(PRESETS[name]) | _rate_for(PRESETS[name], options)
     return replace(PRESETS[name], algorithm=algorithm, **protocol | _routed(algorithm, options))
 
 
@@ -86,7 +87,7 @@ def amend(saved: Config, **options: Any) -> Config:
             f"--algorithm is {algorithm}, but the saved run is centralized, so it has "
             "no federation to repeat. Start from a --preset."
         )
-    options = _routed(algorithm, options)
+    options = _rate_for(saved, options) | _routed(algorithm, options)
     for option, arguments in ARGUMENTS_OF.items():
         same = is_same_code(getattr(saved, option), options.get(option, getattr(saved, option)))
         options[arguments] = (getattr(saved, arguments) if same else {}) | options.get(
@@ -120,6 +121,12 @@ def repeat(saved: Config, named: Collection[str], **options: Any) -> tuple[Confi
     usual = ("lenient", "public_data", "partition", "input_mean", "input_deviation")
     reset = {name: getattr(Config, name) for name in usual if name in open_again}
     return amend(saved, **reset | options), set(named) - open_again | set(options)
+
+
+def _rate_for(start: Config, options: dict[str, Any]) -> dict[str, float]:
+    """Returns the rate of an optimiser that `options` name, where that of `start` would not do."""
+    rate = USUAL_RATES.get(options.get("optimizer", ""))
+    return {"lr": rate} if rate and start.optimizer not in USUAL_RATES else {}
 
 
 def _routed(algorithm: str, options: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
+from fedjax_act.config.optimizers import USUAL_RATES
 from fedjax_act.config.options import Config
 from fedjax_act.config.presets import PRESETS
 from fedjax_act.config.settle import resolve
@@ -16,12 +17,16 @@ FIRST_CURRENT_FORMAT = 3
 MENDED = "format 2"  # stands among the checksums for a built-in method that has since been mended
 # `upgraded` and `frozen_as_before` change these, so an earlier checkpoint has other values.
 REWRITTEN_OPTIONS = ("robust_attackers", "freeze")
-# A run of an earlier format may differ from today's default in these, with no flag given.
-CHANGED_DEFAULTS = (
+_CHANGED_DEFAULTS = (
     *("crop_padding", "flip", "partition", "pn_form", "noise_draw", "dp_delta", "public_data"),
     *("server_bias_correction", "robust_attackers", "lenient"),
 )
 LACKING_IN_FORMAT_1 = {"noise_draw": "batch", "dp_delta": 1e-5}
+
+
+def changed_defaults(config: Config) -> tuple[str, ...]:
+    """Returns the options in which an earlier run may differ from today's, with no flag given."""
+    return (*_CHANGED_DEFAULTS, "lr") if config.optimizer in USUAL_RATES else _CHANGED_DEFAULTS
 
 
 def upgraded(config: Config) -> Config:
@@ -71,6 +76,8 @@ def with_earlier_defaults(config: Config, preset: str | None, chosen: Collection
         "noise_draw": "image" if preset == "npn" else "batch",
         "dp_delta": 1e-5,
     }
+    if preset and config.optimizer in USUAL_RATES:
+        defaults["lr"] = start.lr
     if preset and "preset" not in chosen:  # A sweep started from paper, which does not clip.
         defaults["clip_norm"] = None
     unnamed = {name: value for name, value in defaults.items() if name not in chosen}

@@ -117,7 +117,9 @@ def make_request(given: dict[str, Any]) -> Request:
     options = {name: given[name] for name in OPTIONS if name in given}
     named = tuple(options)
     if resumed:  # What the data, the first weights or an earlier default decided stays.
-        decided = (*migration.CHANGED_DEFAULTS, *(INIT_OPTIONS if resumed.config.init else ()))
+        decided = migration.changed_defaults(resumed.config)
+        if resumed.config.init:
+            decided += INIT_OPTIONS
         options = {name: getattr(resumed.config, name) for name in decided} | options
     chosen = set(options)
     if "config" in given:

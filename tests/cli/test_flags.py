@@ -99,7 +99,7 @@ def test_flags_override_the_preset_in_any_order():
 
 @pytest.mark.parametrize(
     ("backend", "taken", "other"),
-    [("cpu", "quick", "paper"), ("gpu", "clipped", "quick"), ("tpu", "clipped", "quick")],
+    [("cpu", "quick", "clipped"), ("gpu", "clipped", "quick"), ("tpu", "clipped", "quick")],
 )
 def test_without_a_preset_the_hardware_chooses(monkeypatch, backend, taken, other):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)

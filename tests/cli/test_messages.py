@@ -101,16 +101,6 @@ def test_a_loss_that_blows_up_is_named_once_while_the_run_goes_on(stripes, tmp_p
     assert [sum("blown up" in str(w.message) for w in each) for each in so_far] == [0, 1, 1, 1]
 
 
-@pytest.mark.parametrize(
-    ("flags", "warns"),
-    [("large-batch", True), ("large-batch --norm=pn", False), ("npn", False)],
-)
-def test_a_recipe_that_collapses_points_to_one_that_trains(stripes, capsys, flags, warns):
-    small = [f"--dataset={stripes}", "--model=mlp", "--crop-padding=0", "--dry-run"]
-    assert execute(["run", "--preset", *flags.split(), *small]) == 0
-    assert ("--preset=npn" in capsys.readouterr().err) == warns
-
-
 def test_the_partitions_file_follows_the_data(tmp_path):
     labels = np.arange(4000) % 1000
     data = np.random.default_rng(0).normal(size=(4000, 3)), labels

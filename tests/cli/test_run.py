@@ -22,7 +22,7 @@ def test_the_readmes_run_learns_the_digits(tmp_path):
     command = [sys.executable, SCRIPT, "--act=tanh"]
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.startswith("Preset quick, because this is a CPU. --preset=paper")
+    assert result.stdout.startswith("Preset quick, because this is a CPU and no --dataset")
     [folder] = (tmp_path / "runs").iterdir()
     assert read(folder, "summary.json")["final_accuracy"] > 0.85
 
@@ -31,7 +31,7 @@ def test_the_run_folder(finished, stripes):
     names = {"config.json", "partition.json", "metrics.jsonl", "summary.json", "curves.png"}
     assert {path.name for path in finished.glob("[!.]*")} == {*names, "checkpoints"}
     config = read(finished, "config.json")
-    assert (config["format_version"], config["act"], config["width"]) == (2, "tanh", 4)
+    assert (config["format_version"], config["act"], config["width"]) == (3, "tanh", 4)
     assert config["versions"]["jax"] == jax.__version__
 
     counts = np.array(read(finished, "partition.json")["class_counts"])

@@ -27,6 +27,7 @@ def flags(options):
 
 
 def test_a_budget_is_spent_exactly_and_never_passed_in_silence(base, tmp_path, capsys):
+    base |= {"dp_seed": 0}
     resume = ["run", "--resume", f"--out={tmp_path / 'a'}", "--rounds=4"]
     run = fa.run(**base, dp_epsilon=3, norm="bn", out=tmp_path / "a", quiet=True)
     assert 0 < run.metrics[0]["epsilon"] < 2.99 < run.summary["epsilon"] <= 3
@@ -73,6 +74,7 @@ def test_pns_start_tells_nothing_of_the_clients(stripes):
         ("--dp-noise=1 --robust=median", "guarantee would not hold"),
         ("--dp-noise=1 --attack=mimic", "guarantee would not hold"),
         ("--dp-noise=1 --aggregation=samples", "no weight or divisor may depend"),
+        ("--dp-noise=1 --algorithm=fednova", "would use up privacy's clip"),
         ("--dp-noise=1 --dp-epsilon=1", "Keep one"),
         ("--dp-noise=1 --dp-noise-cohort=100", "to --dp-population, which is 20"),
         ("--robust=krum --robust-attackers=2", "Krum needs 7 uploads or buckets"),
@@ -141,7 +143,7 @@ def test_a_users_own_stages_in_a_run(base, tmp_path):
 
 
 def test_a_sweep_side_by_side_and_its_report(base, tmp_path):
-    base |= {"attack": "sign-flip", "dp_noise_cohort": 1000, "dp_population": 10**6}
+    base |= {"attack": "sign-flip", "dp_noise_cohort": 1000, "dp_population": 10**6, "dp_seed": 0}
     sweep = {"base": base, "grid": {"dp_noise": [1, 2], "seed": [0, 1]}}
     runs = fa.run_sweep(sweep, out=tmp_path / "sweep", runs_at_once=4, quiet=True)
     alone = fa.run(**base, dp_noise=2, seed=1, out=tmp_path / "alone", quiet=True)

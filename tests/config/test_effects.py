@@ -45,6 +45,12 @@ OTHER_VALUES = {
     "input_columns": ("x",),
     **dict.fromkeys(("label_column", "client_column", "split_column", "init"), "none such"),
     "freeze": ("dense1",),
+    "classes": ("2", "1", "0"),
+    "input_range": (0, 100),
+    **dict.fromkeys(("input_mean", "input_deviation"), (0.37,)),
+    "flip": True,
+    "pn_form": "literal",
+    "dp_delta": 0.01,
 }
 LOOP = {"rounds", "eval_every"}  # The loop reads these, and has tests of its own.
 OWNED = {
@@ -79,6 +85,8 @@ def other_value(config, name):
     value = getattr(config, name)
     if name == "algorithm_args":
         return dict.fromkeys(config.method.traced, 0.37) or None
+    if name == "noise_draw":
+        return "batch" if config.norm == "npn" else "image"
     if name in OTHER_VALUES or isinstance(value, bool):
         return OTHER_VALUES.get(name, not value)
     [declared] = [each for each in fields(Config) if each.name == name]
@@ -134,8 +142,8 @@ def test_an_option_changes_the_run_unless_the_run_says_otherwise(context, names)
             continue
         if name == "min_client_size":  # A floor acts only once it is reached, if only by refusing.
             value = 13 if before.partition not in ("class-dirichlet", "quantity") else value
-        after = replace(before, **{name: value})
         try:
+            after = replace(before, **{name: value})
             said = flag_of(name) in idle_flags(after, experiment_of(after).config, [name], 0)
             acts = behaviour(after) != behaviour(before)
         except fa.InputError:

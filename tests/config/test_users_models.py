@@ -1,6 +1,7 @@
 """An ordinary Flax model trains correctly, or is refused with the cause."""
 
 import warnings
+from contextlib import nullcontext
 
 import chex
 import jax
@@ -60,17 +61,17 @@ def test_a_model_in_the_wrong_mode_is_refused(options, fault, cause):
 @pytest.mark.parametrize(
     ("model", "doubt"),
     [
-        (styles.Odd("softmax"), "end in softmax"),
-        (styles.Odd("sigmoid"), "end in a sigmoid"),
+        (styles.Odd("softmax"), "ends in softmax"),
+        (styles.Odd("sigmoid"), "ends in a sigmoid"),
         (styles.OwnBatchNorm(), "counts the padding"),
         (styles.Odd("log"), None),
         (styles.Odd("none"), None),
     ],
 )
-def test_a_doubtful_model_gets_a_warning(options, model, doubt, recwarn):
-    fa.run(**options, model=model, dry_run=True)
-    told = [str(each.message) for each in recwarn if each.category is UserWarning]
-    assert [doubt in text for text in told] == [True] * bool(doubt)
+def test_a_model_that_would_train_wrongly_is_refused(options, model, doubt):
+    with pytest.raises(fa.InputError, match=doubt) if doubt else nullcontext():
+        fa.run(**options, model=model, dry_run=True)
+    assert fa.run(**options, model=model, lenient=True, dry_run=True).config["lenient"]
 
 
 def test_the_pure_loss_sets_the_mode_or_warns():

@@ -28,7 +28,7 @@ Y = np.arange(20) % 2
         (check_classes, "ankle boot,bag", ("ankle boot", "bag")),
         *((check_input_range, v, (0, 255)) for v in ("0,255", "0 255", ["0", "255"], [(0, 255)])),
         (check_input_range, np.array([[-1, 1], [0, 9]]), (-1, 1, 0, 9)),
-        *((check, v, ()) for check in (check_classes, check_input_range) for v in ("", [], None)),
+        *((check, v, ()) for check in (check_classes, check_input_range) for v in ((), [], None)),
     ],
 )
 def test_what_is_stated_in_any_form(check, value, expected):

@@ -70,7 +70,7 @@ def closed_form(name, aggregation):
     steps, sizes = q.EPOCHS * -(-q.SIZES // q.BATCH), q.SIZES
     weights = (sizes > 0) * 1.0 if aggregation == "uniform" else sizes * 1.0
     x, c, controls, own = np.zeros(2), np.zeros(2), np.zeros((5, 2)), {}
-    first = second = 1e-6 if name == "fedyogi" else 0
+    first, second = 0, 1e-6
     for done, cohort in enumerate(q.COHORTS):
         rate, ids = 0.05 * 0.99**done, cohort[sizes[cohort] > 0]
         share, k = weights[ids] / weights[ids].sum(), steps[ids, None]
@@ -98,12 +98,10 @@ def closed_form(name, aggregation):
             first = 0.9 * first + update
             update = q.SERVER_RATE * first
         if name in ("fedadam", "fedyogi"):
-            first = 0.9 * first + (-0.1 if name == "fedyogi" else 0.1) * update
+            first = 0.9 * first + 0.1 * update
             gap = second - update**2
             second = second - 0.01 * (gap if name == "fedadam" else np.sign(gap) * update**2)
-            scale = np.sqrt(second / (1 - 0.99 ** (done + 1))) + 1e-3
-            update = q.SERVER_RATE * first / (1 - 0.9 ** (done + 1)) / scale
-            update *= -1 if name == "fedyogi" else 1  # Its first moment starts as a gradient's.
+            update = q.SERVER_RATE * first / (np.sqrt(second) + 1e-3)
         x = x + update
     return x, own
 

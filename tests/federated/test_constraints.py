@@ -190,7 +190,8 @@ class Shallow(nn.Module):
     @nn.compact
     def __call__(self, x, train=False, mask=None):
         for _ in range(2):
-            norm = fa.PopulationNorm(form=self.form, noise_variance=self.noise_variance)
+            noise = {"noise_variance": self.noise_variance, "noise_draw": "batch"}
+            norm = fa.PopulationNorm(form=self.form, **noise)
             x = jnp.tanh(norm(nn.Dense(8)(x), train=train, mask=mask))
         return nn.Dense(4)(x)
 

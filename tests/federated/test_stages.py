@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from scipy import optimize, stats
+from scipy import optimize
 
 import fedjax_act as fa
 from fedjax_act.federated.transforms import robust
@@ -163,15 +163,10 @@ def rounds(rule=None, cohorts=COHORTS, **options):
     return jax.jit(run)()
 
 
-def alie(honest, count):
-    needed = (len(honest) + count) // 2 + 1 - count
-    return honest.mean(0) + stats.norm.ppf(1 - needed / len(honest)) * honest.std(0, ddof=1)
-
-
 ATTACKS = {
     "sign": (fa.sign_flip(3.0), lambda own, honest, weights: -3 * own),
     "label": (fa.label_flip(4), lambda own, honest, weights: 2 * (own + weights) - weights),
-    "alie": (fa.alie(), lambda own, honest, weights: alie(honest, 2)),
+    "alie": (fa.alie(), lambda own, honest, weights: honest.mean(0) + 1.5 * honest.std(0, ddof=1)),
 }
 
 

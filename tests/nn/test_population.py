@@ -41,7 +41,8 @@ def test_npn_is_pn_at_variance_0_and_in_evaluation():
 @pytest.mark.parametrize("mode", ["multiply", "add"])
 @pytest.mark.parametrize(("noise", "kurtosis"), [("gaussian", 3), ("uniform", 1.8)])
 def test_the_noise_has_the_stated_distribution(noise, kurtosis, mode):
-    layer = fa.PopulationNorm(form="literal", noise_variance=0.1, noise=noise, noise_mode=mode)
+    recipe = {"noise": noise, "noise_mode": mode, "noise_draw": "batch"}
+    layer = fa.PopulationNorm(form="literal", noise_variance=0.1, **recipe)
     x = jnp.zeros((2, 40_000)).at[1].set(1)
     variables = layer.init(KEY, x)
     variables["params"] |= {"population_mu": 2 * x[1], "population_gamma": 3 * x[1]}

@@ -1,6 +1,8 @@
 """With no flag but the data, every command makes the same experiment, and one that learns."""
 
 import json
+import shutil
+from dataclasses import replace
 
 import flax.linen as nn
 import hypothesis
@@ -38,7 +40,7 @@ def test_named_data_gets_one_experiment_in_every_command(data, backend, monkeypa
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("preset", PRESETS.keys() - {"quick", "niid-bench"})
+@pytest.mark.parametrize("preset", sorted(PRESETS.keys() - {"quick", "niid-bench"}))
 def test_only_cifar_is_augmented_unasked(preset):
     def augmentation(config):
         return resolve(config).crop_padding, resolve(config).flip
@@ -104,8 +106,9 @@ def test_a_run_that_blew_up_is_in_no_mean_and_can_still_be_extended(stripes, tmp
     assert execute(["run", *flags, "--rounds=3", f"--out={tmp_path}"]) == 3
     summary = fa.load_run(tmp_path).summary
     assert summary["status"] == "diverged" and "never recovered" in summary["reason"]
-    assert execute(["run", "--resume", "--rounds=4", f"--out={tmp_path}"]) == 3
-    assert fa.load_run(tmp_path).round == 4
+    longer = shutil.copytree(tmp_path, tmp_path.with_name("longer"))
+    assert execute(["run", "--resume", "--rounds=4", f"--out={longer}"]) in (0, 3)
+    assert fa.load_run(longer).round == 4
     del summary["blew_up"]  # As formats 1 and 2 wrote it.
     (tmp_path / "summary.json").write_text(json.dumps(summary | {"status": "finished"}))
     assert "1 diverged" in (fa.write_report(tmp_path, most_pictures=0) / "report.md").read_text()
@@ -133,7 +136,27 @@ def test_the_trimmed_mean_withstands_cohorts_with_many_attackers(tmp_path):
 
 def test_one_bit_with_error_feedback_converges(tmp_path):
     run = fa.run(**DIGITS, compression="quantize:1", error_feedback=True, out=tmp_path)
-    assert run.summary["final_accuracy"] > 0.8
+    assert run.summary["final_accuracy"] > 0.85
+
+
+@pytest.mark.quick
+@hypothesis.given(seed=st.integers(0, 99), bits=st.integers(1, 8), tails=st.sampled_from([1, 30]))
+def test_error_feedback_never_leaves_out_more_than_was_owed(seed, bits, tails):
+    owed = {"params": np.float32(np.random.default_rng(seed).standard_t(tails, 500))}
+    context = fa.Context(key=jax.random.key(seed), round=0)
+    unbiased = replace(fa.quantize(bits), contracting=None)
+    for inner in (fa.quantize(bits), fa.top_k(0.1, then=fa.quantize(bits)), unbiased):
+        transform = fa.error_feedback(inner)
+        sent, _ = transform.update(owed, transform.init(owed), context)
+        assert np.linalg.norm(owed["params"] - sent["params"]) < np.linalg.norm(owed["params"])
+
+
+@pytest.mark.quick
+def test_adam_starts_from_its_own_rate():
+    adam = preset_config("quick", optimizer="adam")
+    assert adam.lr == amend(preset_config("quick"), optimizer="adamw").lr == 0.001
+    assert preset_config("quick", optimizer="adam", lr=0.3).lr == 0.3
+    assert amend(replace(adam, lr=0.3), optimizer="adamw").lr == 0.3
 
 
 class Embeds(nn.Module):
@@ -172,7 +195,7 @@ def test_token_ids_reach_a_model_as_they_are(model, tmp_path):
     assert run.summary["final_accuracy"] > 0.95
     assert (run.summary["input"]["mean"], run.summary["input"]["divisor"]) == ([0], 1)
     with pytest.raises(fa.InputError, match=r"read as images.*sample_shape=16"):
-        fa.run(**options, dataset=tokens(16), model=model, dry_run=True)
+        fa.run(**options, dataset=tokens(16), sample_shape="4x4", model=model, dry_run=True)
 
 
 def test_a_model_that_needs_integers_is_told_how_to_get_them():

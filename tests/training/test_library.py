@@ -277,7 +277,7 @@ def test_classes_that_differ_only_in_their_methods_are_different_runs(base):
 
     code = UserCode()
     made = [scaling(0.1), scaling(1.0), scaling(0.1)]
-    names = [name_object("algorithm", each, code, print)["algorithm"] for each in made]
+    names = [name_object("algorithm", each, code)["algorithm"] for each in made]
     assert names[0] == names[2] != names[1]
 
 

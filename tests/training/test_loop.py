@@ -248,4 +248,6 @@ def test_the_released_codes_model():
     [("bn", "scaled", 2048), ("npn", "projected", 2048), ("npn", "scaled", 512)],
 )
 def test_a_large_batch_is_accumulated_only_where_that_is_exact(experiment, norm, form, piece):
-    assert experiment(norm=norm, pn_form=form, batch_size=2048).tuning.micro_batch_size == piece
+    options = {"norm": norm, "pn_form": form, "batch_size": 2048}
+    assert experiment(**options, noise_draw="batch").tuning.micro_batch_size == piece
+    assert experiment(**options, noise_draw="image").tuning.micro_batch_size == 2048

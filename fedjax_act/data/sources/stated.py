@@ -5,7 +5,7 @@ import numbers
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set, Sized
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ def check_classes(flag: str, value: object) -> tuple[str, ...]:
         if not 2 <= int(names[0]) <= _MOST_COUNTED:
             raise InputError(f"{flag} must count from 2 to {_MOST_COUNTED:,} classes, not {value}.")
         return tuple(map(str, range(int(names[0]))))
-    if len(names) == 1 or "" in names:
+    if len(names) == 1 or "" in names or _says_nothing(value, names):
         raise InputError(f"{usage}, not {value!r}.")
     for name, count in Counter(names).items():
         if count > 1:
@@ -50,12 +50,17 @@ def check_input_range(flag: str, value: object) -> tuple[float, ...]:
         ends = tuple(map(float, words))
     except ValueError:
         raise InputError(f"{usage}, not {value!r}.") from None
-    if len(ends) % 2 or not all(map(math.isfinite, ends)):
+    if _says_nothing(value, ends) or len(ends) % 2 or not all(map(math.isfinite, ends)):
         raise InputError(f"{usage}, not {value!r}.")
     for low, high in zip(ends[::2], ends[1::2], strict=True):
         if low >= high:
             raise InputError(f"{usage}, but {low:g} is not below {high:g}.")
     return ends
+
+
+def _says_nothing(value: Any, found: Sized) -> bool:
+    """An empty list leaves the option out, but an empty text is a slip."""
+    return not found and value is not None and not (isinstance(value, list | tuple) and not value)
 
 
 def _leaves(value: Any) -> Iterator[Any]:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,7 @@ from fedjax_act.federated.transforms.transform import (
 from fedjax_act.trees import PyTree, count_bytes
 
 _INDEX_BYTES = _SCALE_BYTES = 4
+_WIDEST_STEP = 1.6  # deviations. Two levels so far apart fit normal values best.
 
 
 def top_k(share: float, *, then: Transform | None = None) -> Transform:
@@ -47,27 +50,40 @@ def top_k(share: float, *, then: Transform | None = None) -> Transform:
         kept = {"params": jax.ShapeDtypeStruct((count(array),), array.dtype)}
         return size_after(then, kept) + _INDEX_BYTES * count(array) * (count(array) < array.size)
 
-    return _by_array(compress, size)
+    contracting = then and then.contracting and top_k(share, then=then.contracting)
+    return replace(_by_array(compress, size), contracting=contracting)
 
 
 def quantize(bits: int) -> Transform:
     """Makes a transform that rounds each value at random, up or down, so that its mean is kept.
 
     The `2 ** bits` levels are evenly spaced from an array's least value to its greatest, which
-    cost 8 bytes.
+    cost 8 bytes. Under `error_feedback`, which makes up for a bias later, it takes the nearest
+    level instead, and spaces the levels by at most 1.6 of the array's deviations.
 
     Args:
         bits: For each value, from 1 to 16.
     """
     steps = 2 ** check_whole("bits", bits, most=16) - 1
 
-    def compress(array: jax.Array, context: Context) -> jax.Array:
-        least, step = array.min(), (array.max() - array.min()) / steps
-        exact = (array - least) / jnp.where(step > 0, step, 1)
-        level = jnp.floor(exact + jax.random.uniform(context.key, array.shape))
-        return (least + step * jnp.minimum(level, steps)).astype(array.dtype)
+    def rounded(array: jax.Array, least: jax.Array, greatest: jax.Array, up: Any) -> jax.Array:
+        step = (greatest - least) / steps
+        level = jnp.floor((array - least) / jnp.where(step > 0, step, 1) + up)
+        return (least + step * jnp.clip(level, 0, steps)).astype(array.dtype)
 
-    return _by_array(compress, lambda array: math.ceil(array.size * bits / 8) + 2 * _SCALE_BYTES)
+    def at_random(array: jax.Array, context: Context) -> jax.Array:
+        up = jax.random.uniform(context.key, array.shape)
+        return rounded(array, array.min(), array.max(), up)
+
+    def to_nearest(array: jax.Array, context: Context) -> jax.Array:
+        mean, reach = array.mean(), _WIDEST_STEP * array.std() * steps / 2
+        ends = jnp.maximum(array.min(), mean - reach), jnp.minimum(array.max(), mean + reach)
+        return rounded(array, *ends, 0.5)
+
+    def size(array: jax.Array) -> int:
+        return math.ceil(array.size * bits / 8) + 2 * _SCALE_BYTES
+
+    return replace(_by_array(at_random, size), contracting=_by_array(to_nearest, size))
 
 
 def sign() -> Transform:
@@ -85,11 +101,12 @@ def sign() -> Transform:
 def error_feedback(transform: Transform) -> Transform:
     """Makes each client keep what `transform` left out, and add it to its next update.
 
-    That converges only if less is left out than was owed, and random rounding to few bits leaves
-    more. So each array is shrunk by the factor that brings it nearest to what was owed, which is
-    1 for `top_k` and `sign`. The algorithm's `init` needs the number of `clients`.
+    That converges only if less is left out than was owed. So it takes the transform's
+    `contracting` form, and shrinks any array that overshoots by the factor that brings it nearest
+    to what was owed. The algorithm's `init` needs the number of `clients`.
     """
     check_kind("transform", transform, Transform)
+    transform = transform.contracting or transform
 
     def init(variables: PyTree) -> PyTree:
         return {"error": optax.tree.zeros_like(variables), "inner": transform.init(variables)}

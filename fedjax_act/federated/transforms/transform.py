@@ -37,6 +37,7 @@ class Transform:
         update: `update(update, state, context)` gives the new update and state.
         size: `size(update)` gives the bytes in which its result is sent, from shapes alone.
             None if it does not change that.
+        contracting: A form with a smaller error but a bias, which `error_feedback` takes instead.
 
     Example:
         >>> halve = fa.Transform(
@@ -49,6 +50,7 @@ class Transform:
     init: Callable[[PyTree], PyTree]
     update: Callable[[PyTree, PyTree, Context], tuple[PyTree, PyTree]]
     size: Callable[[PyTree], int] | None = None
+    contracting: "Transform | None" = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +120,12 @@ def chain(*transforms: Transform) -> Transform:
         return update, tuple(new_states)
 
     size = next((each.size for each in reversed(transforms) if each.size), None)
-    return Transform(lambda variables: tuple(t.init(variables) for t in transforms), update, size)
+    chained = Transform(
+        lambda variables: tuple(t.init(variables) for t in transforms), update, size
+    )
+    if not any(each.contracting for each in transforms):
+        return chained
+    return replace(chained, contracting=chain(*(each.contracting or each for each in transforms)))
 
 
 def stateless(

@@ -83,7 +83,9 @@ from fedjax_act.storage.loading import SavedRun, SavedRuns, load_run, load_runs
 from fedjax_act.sweep.launch import run_sweep
 from fedjax_act.training.callbacks import Callback, Progress
 from fedjax_act.training.launch import run
-from fedjax_act.training.trackers import MLflow, TensorBoard, WeightsAndBiases
+from fedjax_act.training.trackers.mlflow import MLflow
+from fedjax_act.training.trackers.tensorboard import TensorBoard
+from fedjax_act.training.trackers.wandb import WeightsAndBiases
 from fedjax_act.version import __version__
 
 __all__ = [

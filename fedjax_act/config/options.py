@@ -272,7 +272,7 @@ class Config:
     dp_clip: float | None = _traced(
         None,
         checks.optional(checks.positive),
-        "An upload's largest norm. None: 1 with noise, else no limit.",
+        "An upload's largest norm. None: what suits --dp-epsilon, 1 with --dp-noise, or no limit.",
     )
     dp_delta: float | None = option(
         None,

@@ -9,7 +9,7 @@ from fedjax_act.config.arguments import ARGUMENTS_OF
 from fedjax_act.config.optimizers import USUAL_RATES
 from fedjax_act.config.options import Config, flag_of
 from fedjax_act.config.settle import FOLLOWERS
-from fedjax_act.config.stages import usual_delta
+from fedjax_act.config.stages import usual_clip, usual_delta
 from fedjax_act.config.user_code import is_same_code
 from fedjax_act.data.sources.registry import source_of
 from fedjax_act.errors import InputError
@@ -98,6 +98,8 @@ def amend(saved: Config, **options: Any) -> Config:
         freed.append("data_dir")
     if saved.dp_delta == usual_delta(saved):
         freed.append("dp_delta")
+    if saved.dp_epsilon and saved.dp_noise and saved.dp_clip == usual_clip(saved):
+        freed.append("dp_clip")
     if saved.dp_epsilon or "dp_epsilon" in options:  # A new run finds the noise for its budget.
         freed.append("dp_noise")
     freed += ["dp_epsilon"] * ("dp_noise" in options)

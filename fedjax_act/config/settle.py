@@ -23,7 +23,7 @@ FOLLOWERS: dict[str, Callable[[Config], Any]] = {
     "norm": lambda config: MODELS[config.model].own_norm if config.model in MODELS else None,
     "clip_norm": lambda config: config.norm and (_PN_CLIP_NORM if config.uses_pn else 0.0),
     "server_lr": lambda config: config.method.server_lr,
-    "dp_clip": lambda config: 1.0 if config.is_private else None,
+    "dp_clip": lambda config: 1.0 if config.dp_noise and not config.dp_epsilon else None,
     "crop_padding": lambda config: 4 if is_cifar(config.dataset) else 0,
     "flip": lambda config: is_cifar(config.dataset),
     # One image says nothing of the population, so the projected form has nothing to work with.

@@ -16,6 +16,9 @@ from fedjax_act.federated.transforms.transform import Aggregator, Attack, Transf
 
 NONE = "none"
 _LARGEST_USUAL_DELTA = 1e-5
+# The deviation that all rounds' noise may add to a weight. It is about a first weight's own, and
+# four times as much makes networks blow up.
+_BEARABLE_NOISE = 0.05
 _OUTNUMBERED = 1e-4  # the chance that a round has more attackers than its robust rule expects
 _SCALED, _COUNTED = {"scale": "attack_scale"}, {"attackers": "robust_attackers"}
 ATTACKS = {
@@ -133,7 +136,14 @@ def settle_stages(config: Any, classes: int, code: UserCode) -> Any:
             f"--attack={config.attack} puts an honest client's upload into the attackers' too, "
             "beyond its clip, so privacy's guarantee would not hold. Leave one out."
         )
-    return _settle_noise(config)
+    config = _settle_noise(config)
+    return replace(config, dp_clip=config.dp_clip or usual_clip(config))
+
+
+def usual_clip(config: Any) -> float:
+    """Returns the default of `--dp-clip` under a budget. The noise grows with the clip."""
+    drift = config.dp_noise * math.sqrt(config.rounds) / account_of(config)["cohort"]
+    return min(1.0, float(f"{_BEARABLE_NOISE / drift:.2g}"))
 
 
 def usual_delta(config: Any) -> float:

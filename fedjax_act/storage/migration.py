@@ -76,6 +76,8 @@ def with_earlier_defaults(config: Config, preset: str | None, chosen: Collection
         "noise_draw": "image" if preset == "npn" else "batch",
         "dp_delta": 1e-5,
     }
+    if config.is_private:
+        defaults["dp_clip"] = 1.0
     if preset and config.optimizer in USUAL_RATES:
         defaults["lr"] = start.lr
     if preset and "preset" not in chosen:  # A sweep started from paper, which does not clip.

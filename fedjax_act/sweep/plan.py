@@ -20,7 +20,7 @@ from fedjax_act.training.experiment import Experiment, build_experiment, load_da
 from fedjax_act.training.progress import Messages
 from fedjax_act.training.run_cost import RunCost, check_memory, count_run_cost
 from fedjax_act.training.suiting import suited
-from fedjax_act.training.trackers import trackers_of
+from fedjax_act.training.trackers.flags import trackers_of
 from fedjax_act.trees import leaf_paths
 from fedjax_act.version import describe_versions, versions
 

@@ -29,7 +29,7 @@ from fedjax_act.training.device import describe_failure
 from fedjax_act.training.experiment import Experiment
 from fedjax_act.training.setup_and_summary import Ending, is_at_chance, write_config, write_summary
 from fedjax_act.training.signals import signals_deferred
-from fedjax_act.training.trackers import trackers_of
+from fedjax_act.training.trackers.flags import trackers_of
 
 Line = dict[str, Any]
 _NAMING_CLIENTS = ("clients", "diverged_clients")

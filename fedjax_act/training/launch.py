@@ -52,7 +52,7 @@ from fedjax_act.training.request import (
 )
 from fedjax_act.training.run_cost import RunCost, check_memory, count_run_cost
 from fedjax_act.training.suiting import suited
-from fedjax_act.training.trackers import trackers_of
+from fedjax_act.training.trackers.flags import trackers_of
 from fedjax_act.training.tuning import describe_measured
 from fedjax_act.version import describe_versions, versions
 

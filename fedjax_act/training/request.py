@@ -134,8 +134,8 @@ def make_request(given: dict[str, Any]) -> Request:
     if resumed:
         chosen.discard("init")  # Its source may be gone by now.
     if resumed and resumed.config.is_private and config.is_private:
-        # Its noise stays, and so does its budget, unless another is given.
-        own = ("dp_noise", "dp_epsilon")
+        # Its noise and its clip stay, and so does its budget, unless another is given.
+        own = ("dp_noise", "dp_clip", "dp_epsilon")
         config = replace(
             config, **{n: getattr(config, n) or getattr(resumed.config, n) for n in own}
         )

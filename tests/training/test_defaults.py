@@ -134,6 +134,11 @@ def test_the_trimmed_mean_withstands_cohorts_with_many_attackers(tmp_path):
     assert run.summary["final_accuracy"] > 0.6
 
 
+def test_a_budget_alone_learns(tmp_path):
+    summary = fa.run(**DIGITS, dp_epsilon=8, out=tmp_path).summary
+    assert summary["status"] == "finished" and summary["final_accuracy"] > 0.35
+
+
 def test_one_bit_with_error_feedback_converges(tmp_path):
     run = fa.run(**DIGITS, compression="quantize:1", error_feedback=True, out=tmp_path)
     assert run.summary["final_accuracy"] > 0.85

@@ -10,7 +10,6 @@ from fedjax_act.errors import InputError
 Notify: TypeAlias = Callable[[str], None]
 
 
-
 @dataclass(frozen=True, kw_only=True)
 class Reading:
     """`load_dataset` describes these. `source` is what the messages call the data.

@@ -108,7 +108,6 @@ def build_algorithm(
     loss: Loss,
     code: UserCode,
     classes: int = 1,
-    noise_key: jax.Array | None = None,
     **options: Any,
 ) -> Algorithm:
     """`options` are `fedavg`'s that the config leaves open."""
@@ -134,7 +133,7 @@ def build_algorithm(
         keep_momentum=config.keep_momentum,
         drop_diverged=config.drop_diverged,
         freeze=config.freeze,
-        **build_stages(config, values, classes, code, noise_key) | options,
+        **build_stages(config, values, classes, code) | options,
     )
 
 

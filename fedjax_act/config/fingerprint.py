@@ -27,6 +27,7 @@ from flax import nnx
 from fedjax_act.federated.rule import Rule
 
 _LIBRARIES = ("site-packages", "dist-packages", "<frozen", "<string>")
+_FLAX = ("_pytree_", "_object_")  # NNX's own bookkeeping
 _FOLDERS = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}/")
 
 
@@ -40,15 +41,23 @@ def digest(*parts: Any) -> str:
 
 def fingerprint(value: Any) -> str:
     """Returns a digest that is equal for objects that were made alike, in any process."""
-    return digest(*_outline(value, ()))
+    return digest(*(own for _, own in _walk(value, ())))
 
 
-def _outline(value: Any, holders: tuple[int, ...]) -> Iterator[Any]:
+def source_folders(value: Any) -> set[Path]:
+    """Returns the folders with the user's files that define `value`, or what it holds."""
+    functions = [each for each, _ in _walk(value, ()) if isinstance(each, types.FunctionType)]
+    files = {Path(each.__code__.co_filename) for each in functions if not _is_libraries(each)}
+    return {file.resolve().parent for file in files if file.is_file()}
+
+
+def _walk(value: Any, holders: tuple[int, ...]) -> Iterator[tuple[Any, Any]]:
+    """Yields `value` and all that is inside it, each with what can be written down of it."""
     if id(value) not in holders:  # It may hold itself.
         own, parts = _split(value)
-        yield own
+        yield value, own
         for part in parts:
-            yield from _outline(part, (*holders, id(value)))
+            yield from _walk(part, (*holders, id(value)))
 
 
 def _split(value: Any) -> tuple[Any, list[Any]]:
@@ -60,7 +69,7 @@ def _split(value: Any) -> tuple[Any, list[Any]]:
             return (value.shape, hashlib.sha256(np.asarray(value).tobytes()).hexdigest()), []
         case Mapping():
             return "mapping", [*value.items()]
-        case list() | tuple():
+        case list() | tuple() | nnx.List():
             return len(value), [*value]
         case set() | frozenset():
             return "set", sorted(value, key=repr)
@@ -75,18 +84,17 @@ def _split(value: Any) -> tuple[Any, list[Any]]:
             for cell in value.__closure__ or ():
                 with suppress(ValueError):  # It is not set yet.
                     held.append(cell.cell_contents)
-            return _text_of(value), [value.__defaults__, held]
-        case nnx.Module():
-            return "nnx", [type(value), jax.tree.leaves(value)]
-        case Rule():
-            return "rule", [type(value), vars(value)]
-        case _ if is_dataclass(value):
+            return _text_of(value), [value.__defaults__, value.__kwdefaults__, held]
+        case nnx.Variable():
+            return "variable", [value.get_value()]
+        case _ if is_dataclass(value) and not isinstance(value, nnx.Pytree):
             settings = [getattr(value, each.name, None) for each in fields(value) if each.repr]
             return "dataclass", [type(value), settings]
         case _ if hasattr(value, "__wrapped__"):
             return "wrapper", [value.__wrapped__]
-        case _ if type(value).__repr__ is object.__repr__ and callable(value):
-            return "callable", [type(value), getattr(value, "__dict__", None)]
+        case _ if isinstance(value, Rule | nnx.Pytree) or not _is_libraries(type(value)):
+            held = getattr(value, "__dict__", {}).items()
+            return "object", [type(value), [each for each in held if not each[0].startswith(_FLAX)]]
     return re.sub(r"0x[0-9a-f]+", "", repr(value)), []
 
 
@@ -118,9 +126,12 @@ def _text_of(function: types.FunctionType) -> Any:
             return function.__qualname__
         with suppress(OSError, SyntaxError):  # There may be no source, as at a prompt.
             return _without_prose(textwrap.dedent(inspect.getsource(function)))
-    code = function.__code__
-    numbers = [each for each in code.co_consts if isinstance(each, int | float | str)]
-    return code.co_code, code.co_names, numbers
+    return _compiled(function.__code__)
+
+
+def _compiled(code: types.CodeType) -> Any:
+    constants = [_compiled(c) if isinstance(c, types.CodeType) else c for c in code.co_consts]
+    return code.co_code, code.co_names, constants
 
 
 def _without_prose(source: str) -> str:

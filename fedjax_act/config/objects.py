@@ -7,12 +7,13 @@ from contextlib import suppress
 from functools import reduce
 from typing import Any
 
+import cloudpickle
 import flax.linen as nn
 import optax
 
 from fedjax_act.config.algorithms import ALGORITHMS
 from fedjax_act.config.arguments import check_arguments, parameters_of
-from fedjax_act.config.fingerprint import fingerprint
+from fedjax_act.config.fingerprint import digest, fingerprint
 from fedjax_act.config.user_code import UNNAMED, UserCode
 from fedjax_act.data.sources.in_memory import hold
 from fedjax_act.errors import InputError
@@ -52,7 +53,7 @@ def name_object(option: str, value: Any, code: UserCode) -> dict[str, Any]:
         return named | {"algorithm_args": arguments}
     if known := _built_in_name(option, value):
         return {option: known}
-    reference = _importable_name(value) or f"{UNNAMED}:{_label(value)}_{fingerprint(value)[:8]}"
+    reference = _importable_name(value) or _unused_name(value, code)
     code.objects[reference] = value
     return {option: reference}
 
@@ -69,6 +70,24 @@ def name_objects(given: Mapping[str, Any], code: UserCode) -> dict[str, Any]:
     if "lr" in given and isinstance(given.get("optimizer"), optax.GradientTransformation):
         raise InputError(OWN_RATE)
     return named
+
+
+def _unused_name(value: Any, code: UserCode) -> str:
+    """Returns a name that no other object has, even one that differs only in what it calls."""
+    mark = fingerprint(value)
+    while (name := f"{UNNAMED}:{_label(value)}_{mark[:8]}") in code.objects:
+        if _are_alike(code.objects[name], value):
+            break
+        mark = digest(mark)
+    return name
+
+
+def _are_alike(first: Any, second: Any) -> bool:
+    if first is second or isinstance(first, type):  # Each new class has a pickle of its own.
+        return True
+    with suppress(Exception):  # A user's object may fail in any way.
+        return cloudpickle.dumps(first) == cloudpickle.dumps(second)
+    return False
 
 
 def _built_in_name(option: str, value: Any) -> str | None:

@@ -4,7 +4,7 @@ Whatever changes a result changes the program or one of its constants, wherever 
 in a helper, a global, a library or a file that the code reads.
 """
 
-import sys
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from fedjax_act.config.fingerprint import digest, is_library_file
+from fedjax_act.config.fingerprint import digest, source_folders
 from fedjax_act.config.model_check import (
     METHOD_PARTS,
     Shape,
@@ -84,7 +84,8 @@ def _network(config: Config, shape: Shape, classes: int, code: UserCode) -> str:
     mask = jax.ShapeDtypeStruct((config.batch_size,), bool)
     with blamed_on("--model", config.model):
         variables = model_shapes(config, shape, classes, code)
-        return _checksum(start_train_and_test, key, variables, batch, mask)
+        parts = _found(config, "network", code)
+        return _checksum(parts, start_train_and_test, key, variables, batch, mask)
 
 
 def _round(config: Config, shape: Shape, classes: int, code: UserCode) -> str:
@@ -95,26 +96,28 @@ def _round(config: Config, shape: Shape, classes: int, code: UserCode) -> str:
 
     variables = model_shapes(config, shape, classes, code)
     data = jax.eval_shape(lambda: blank_samples(config.batch_size, shape))
-    return _checksum(start_and_train, variables, jax.eval_shape(start, variables), data)
+    state = jax.eval_shape(start, variables)
+    return _checksum(_found(config, "round", code), start_and_train, variables, state, data)
 
 
-def _checksum(function: Callable[..., PyTree], *arguments: PyTree) -> str:
+def _checksum(parts: list[Any], function: Callable[..., PyTree], *arguments: PyTree) -> str:
     """Traces in one fixed way, so that the result is the same on every machine."""
     with (
         kernel_choice("jax"),
         convolution_method("grouped"),
         jax.default_matmul_precision("default"),
     ):
-        program = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cpu",)).as_text()
-    # A program does not show what a callback into Python does, so any edit counts there.
-    unseen = _users_files() if "python_cpu_callback" in program else []
-    return f"{digest(program, unseen)}-{_tracer()}"
+        traced = jax.jit(function).trace(*arguments)
+        program = traced.lower(lowering_platforms=("cpu",)).as_text()
+    files = []
+    # A program does not show what a callback into Python returns, so any edit nearby counts.
+    if "python_cpu_callback" in program and re.search(r"(pure|io)_callback", str(traced.jaxpr)):
+        files = [file for folder in source_folders(parts) for file in folder.glob("*.py")]
+    return f"{digest(program, sorted(file.read_bytes() for file in files))}-{_tracer()}"
 
 
-def _users_files() -> list[bytes]:
-    names = {getattr(module, "__file__", None) for module in list(sys.modules.values())}
-    files = [Path(name) for name in names if isinstance(name, str) and not is_library_file(name)]
-    return sorted(file.read_bytes() for file in files if file.suffix == ".py" and file.is_file())
+def _found(config: Config, program: str, code: UserCode) -> list[Any]:
+    return [code.find(option, getattr(config, option)) for option in users_parts(config, program)]
 
 
 @cache

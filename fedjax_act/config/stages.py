@@ -87,7 +87,7 @@ def expected_attackers(config: Any) -> int:
 
 
 def build_stages(
-    config: Any, values: dict[str, Any], classes: int, code: UserCode, noise_key: Any = None
+    config: Any, values: dict[str, Any], classes: int, code: UserCode
 ) -> dict[str, Any]:
     """As `fedavg`'s options. `values` holds the run's options, with the traced ones."""
     stages: dict[str, Any] = {"aggregator": _aggregator(config, values, code)}
@@ -102,7 +102,6 @@ def build_stages(
             cohort=config.cohort_size,
             clients=config.clients,
             noise_cohort=config.dp_noise_cohort,
-            key=noise_key,
         )
     elif config.dp_clip:
         transforms.append(clip(values["dp_clip"]))

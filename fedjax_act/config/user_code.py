@@ -85,7 +85,7 @@ class UserCode:
         named = {option: name for option, name in named.items() if is_reference(name)}
         for option, name in named.items():
             if name not in self._checksums:
-                self._checksums[name] = fingerprint(self._find(option, name))
+                self._checksums[name] = fingerprint(self.find(option, name))
         return {option: self._checksums[name] for option, name in named.items()}
 
     def remembered(self, function: Callable[..., _Result], *arguments: Hashable) -> _Result:
@@ -96,14 +96,14 @@ class UserCode:
 
     def activation(self, reference: str) -> Activation:
         """A function, or a Linen class of which each layer gets its own."""
-        found = self._find("act", reference)
+        found = self.find("act", reference)
         if isinstance(found, type) and issubclass(found, nn.Module):
             return lambda x: found()(x)
         return found
 
     def parameters(self, option: str, reference: str) -> dict[str, inspect.Parameter]:
         """Those of the class or function that makes a model or a rule. An instance has none."""
-        found = self._find(option, reference)
+        found = self.find(option, reference)
         with blamed_on(f"--{option}", reference):
             if isinstance(found, type) and issubclass(found, nnx.Module):
                 found = partial(found.__init__, cast(Any, None))  # Its metaclass hides those.
@@ -125,7 +125,7 @@ class UserCode:
         needed = {name for name, each in parameters.items() if each.default is each.empty}
         given = {n: size(shape) for n, size in _SIZES.items() if n in needed} | offered | arguments
         given = dict.fromkeys(mode_values(needed, train=False), False) | given  # Each call sets it.
-        found = self._find("model", reference)
+        found = self.find("model", reference)
         if "rngs" not in parameters:
             kinds = nn.Module | nnx.Module
             return as_linen(self._make("model", reference, given, kinds, "Flax module"))
@@ -141,7 +141,7 @@ class UserCode:
 
     def optimizer(self, reference: str, rate: Any, factor: Any) -> optax.GradientTransformation:
         """A function gets the round's `rate`. A ready-made one's steps get its `factor`."""
-        found = self._find("optimizer", reference)
+        found = self.find("optimizer", reference)
         if self.is_ready_made(reference):
             return optax.chain(found, optax.scale(factor))
         with blamed_on("--optimizer", reference):
@@ -149,7 +149,7 @@ class UserCode:
 
     def stage(self, option: str, reference: str, kind: type, **offered: Any) -> Any:
         """An instance of `kind`, or a function that makes one and may take what is `offered`."""
-        found = self._find(option, reference)
+        found = self.find(option, reference)
         taken = self.parameters(option, reference) if callable(found) else {}
         arguments = {name: value for name, value in offered.items() if name in taken}
         if not (callable(found) or isinstance(found, kind)):
@@ -158,20 +158,20 @@ class UserCode:
 
     def is_ready_made(self, optimizer: str) -> bool:
         """Whether the optimiser has a rate of its own."""
-        found = is_reference(optimizer) and self._find("optimizer", optimizer)
+        found = is_reference(optimizer) and self.find("optimizer", optimizer)
         return isinstance(found, optax.GradientTransformation)
 
     def _make(
         self, option: str, reference: str, arguments: dict[str, Any], kind: Any, wanted: str
     ) -> Any:
-        found = self._find(option, reference)
+        found = self.find(option, reference)
         with blamed_on(f"--{option}", reference):
             made = found if isinstance(found, kind) else found(**arguments)
             if not isinstance(made, kind):
                 raise InputError(f"it gives a {type(made).__name__}, not a {wanted}.")
         return made
 
-    def _find(self, option: str, reference: str) -> Any:
+    def find(self, option: str, reference: str) -> Any:
         if reference in self.objects:
             return self.objects[reference]
         module, _, attribute = reference.rpartition(":")
@@ -209,7 +209,8 @@ def blamed_on(flag: str, reference: str) -> Generator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{flag} {reference}: {error}") from error.__cause__
+        cause = str(error).removeprefix(f"{flag} {reference}: ")  # An inner block may have said it.
+        raise InputError(f"{flag} {reference}: {cause}") from error.__cause__
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames[2:] if not is_library_file(frame.filename)]

@@ -152,8 +152,8 @@ class Stages:
         if options.aggregator is not None:
             mean, states["aggregator"] = self._robust(state, uploads, weights > 0, cohort.ids)
         elif options.privacy is not None:
-            key = state.key if options.privacy.key is None else options.privacy.key
-            mean = private_mean(options.privacy, uploads, derive(key, Purpose.PRIVACY, state.round))
+            key = derive(state.key, Purpose.PRIVACY, state.round)
+            mean = private_mean(options.privacy, uploads, key)
             share = jnp.asarray(options.privacy.cohort / options.privacy.clients)
         else:
             if self.stacks:

@@ -17,80 +17,115 @@ from fedjax_act.trees import PyTree, leaf_paths
 
 Path = tuple[str, ...]
 _SAMPLES = 2
+_MOVING_AXES = ("transpose", "dot_general")
 
 
-class Flattened(NamedTuple):
-    """Maps that have become one row for each sample, pixel after pixel."""
+class Layout(NamedTuple):
+    """Where the channels are among an array's values, which no reshaping changes."""
 
-    pixels: int
     channels: int
+    stride: int  # the values between one channel and the next. It is 1 if they come last.
 
-    def from_torch(self, array: np.ndarray) -> np.ndarray:
-        """Reorders an array whose first axis runs over such a row, channel after channel."""
-        by_channel = array.reshape(self.channels, self.pixels, -1)
-        return by_channel.swapaxes(0, 1).reshape(array.shape)
+
+_UNKNOWN = Layout(0, 0)
+
+
+def from_torch_order(array: np.ndarray, channels: int) -> np.ndarray:
+    """Reorders a first axis that runs channel after channel, so that it runs pixel after pixel."""
+    by_channel = array.reshape(channels, len(array) // channels, -1)
+    return by_channel.swapaxes(0, 1).reshape(array.shape)
 
 
 def flattened_readers(
     model: nn.Module, variables: PyTree, sample_shape: tuple[int, ...]
-) -> dict[Path, Flattened]:
-    """Returns the variables that meet flattened maps: a kernel, or a normalisation's arrays.
+) -> dict[Path, int]:
+    """Returns the variables that meet maps which were flattened by pixel, with the maps' channels.
 
-    It follows the traced model, so one that moves its channels first by itself has none.
+    Those are a dense layer's kernel, or a normalisation's arrays. This follows the traced model, so
+    one that moves its channels first by itself has none.
     """
     samples = jax.ShapeDtypeStruct((_SAMPLES, *sample_shape), jnp.float32)
     with kernel_choice("jax"), convolution_method("grouped"):
         program = trace(lambda x, variables: apply(model, variables, x), samples, variables)
     x, *leaves = program.inputs
     made_of = {leaf: {path} for leaf, path in zip(leaves, leaf_paths(variables), strict=True)}
-    from_samples, rows, readers = {x}, {}, {}
-    channel_axes = {x: -1} if len(sample_shape) > 1 else {}  # of maps, counted from the end
+    from_samples, readers = {x}, {}
+    layouts = {x: Layout(sample_shape[-1], 1)} if len(sample_shape) > 1 else {}
     for operation in program.operations:
         weights = set().union(*(made_of.get(value, ()) for value in operation.inputs))
         if from_samples.isdisjoint(operation.inputs):
             made_of |= dict.fromkeys(operation.outputs, weights)
             continue
         from_samples.update(operation.outputs)
-        if row := next((value for value in operation.inputs if value in rows), None):
-            readers |= dict.fromkeys(weights, rows[row])
-            rows |= dict.fromkeys(_still_rows(operation, row), rows[row])
-        elif flattened := _flattens(operation, channel_axes):
-            rows[operation.outputs[0]] = flattened
-        elif (axis := _channel_axis(operation, channel_axes)) is not None:
-            maps = (value for value in operation.outputs if len(value.shape) > 2)
-            channel_axes |= dict.fromkeys(maps, axis)
+        if operation.name == "conv_general_dilated":
+            [maps], axes = operation.outputs, operation.params["dimension_numbers"].out_spec
+            layouts[maps] = _along(maps, axes[1])
+        elif given := [value for value in operation.inputs if value in layouts]:
+            source = max(given, key=lambda value: math.prod(value.shape))
+            if weights and len(source.shape) == 2 and _is_by_pixel(source, layouts[source]):
+                readers |= dict.fromkeys(weights, layouts[source].channels)
+            for output in operation.outputs:
+                if layout := _follow(operation, source, layouts[source], output, bool(weights)):
+                    layouts[output] = layout
     return readers
 
 
-def _flattens(operation: Operation, channel_axes: dict[Value, int]) -> Flattened | None:
-    if operation.name != "reshape" or channel_axes.get(maps := operation.inputs[0]) != -1:
-        return None
-    flattened = Flattened(math.prod(maps.shape[1:-1]), maps.shape[-1])
-    is_row = operation.outputs[0].shape == (_SAMPLES, math.prod(flattened))
-    return flattened if is_row and min(flattened) > 1 else None
-
-
-def _still_rows(operation: Operation, row: Value) -> list[Value]:
-    """Returns the results that keep the row's order, as an activation's does."""
-    if operation.name in ("concatenate", "slice", "split", "gather"):
+def _is_by_pixel(row: Value, layout: Layout) -> bool:
+    if layout.channels == 1 or layout.channels * layout.stride == row.shape[1]:
+        return False
+    if layout.stride != 1:
         raise InputError(
-            "the model cuts or joins its flattened maps, which PyTorch orders by channel and Flax "
-            "by pixel. Flatten them as PyTorch does: x.transpose(0, 3, 1, 2).reshape(len(x), -1)."
+            "the order of the model's flattened maps cannot be followed, and PyTorch's is by "
+            "channel. Flatten them last of all, as in x.transpose(0, 3, 1, 2).reshape(len(x), -1)."
         )
-    if operation.name == "dot_general":
-        return []
-    return [value for value in operation.outputs if value.shape == row.shape]
+    return True
 
 
-def _channel_axis(operation: Operation, channel_axes: dict[Value, int]) -> int | None:
-    """Returns where the channels of an operation's result are, or None if it holds no maps."""
-    if operation.name == "conv_general_dilated":
-        axes = operation.params["dimension_numbers"].out_spec
-        return axes[1] - len(axes)
-    maps = [value for value in operation.inputs if value in channel_axes]
-    if not maps:
+def _follow(
+    operation: Operation, source: Value, layout: Layout, output: Value, has_weights: bool
+) -> Layout | None:
+    """Returns the layout of an operation's result, or None if that holds no maps."""
+    name, params = operation.name, operation.params
+    if name == "dot_general" and has_weights:  # A dense layer's outputs are new channels.
+        return _along(output, -1) if len(output.shape) > 2 else None
+    if name == "reshape" or (output.shape == source.shape and name not in _MOVING_AXES):
+        return layout
+    if len(source.shape) == 2:  # A row that is cut or joined keeps its order only by channel.
+        keeps_row = len(output.shape) == 2 and output.shape[1] > 1
+        by_pixel = layout == _UNKNOWN or _is_by_pixel(source, layout)
+        return _UNKNOWN if keeps_row and by_pixel else None
+    if len(output.shape) <= 2:  # The pixels have been pooled.
         return None
-    if operation.name == "transpose":
-        order = list(operation.params["permutation"])
-        return order.index(channel_axes[maps[0]] + len(order)) - len(order)
-    return channel_axes[maps[0]]
+    axes = range(1, len(source.shape))
+    if (axis := next((a for a in axes if _along(source, a) == layout), None)) is None:
+        return _UNKNOWN
+    if name == "transpose":
+        return _along(output, params["permutation"].index(axis))
+    if name == "broadcast_in_dim":
+        return _along(output, params["broadcast_dimensions"][axis])
+    if name == "dot_general":
+        return _after_product(operation, source, axis)
+    if len(output.shape) == len(source.shape):
+        return _along(output, axis)
+    # Reducing, squeezing and unstacking each have a name of their own for the axes that go.
+    removed = np.ravel([params[key] for key in ("axes", "dimensions", "axis") if key in params])
+    if len(output.shape) == len(source.shape) - len(removed) and axis not in removed:
+        return _along(output, axis - int((removed < axis).sum()))
+    return _UNKNOWN
+
+
+def _after_product(operation: Operation, source: Value, axis: int) -> Layout:
+    """A product's axes are the shared ones, and then the free ones of each side in turn."""
+    summed, shared = operation.params["dimension_numbers"]
+    side = operation.inputs.index(source)
+    order = [(side, each) for each in shared[side]]
+    for number, factor in enumerate(operation.inputs):
+        bound = (*summed[number], *shared[number])
+        order += [(number, each) for each in range(len(factor.shape)) if each not in bound]
+    if (side, axis) not in order:
+        return _UNKNOWN
+    return _along(operation.outputs[0], order.index((side, axis)))
+
+
+def _along(maps: Value, axis: int) -> Layout:
+    return Layout(maps.shape[axis], math.prod(maps.shape[axis:][1:]))

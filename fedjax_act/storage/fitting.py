@@ -12,7 +12,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from fedjax_act.data.sources.labels import some
 from fedjax_act.errors import InputError
 from fedjax_act.federated.loss import Variables
-from fedjax_act.nn.flattening import Path, flattened_readers
+from fedjax_act.nn.flattening import Path, flattened_readers, from_torch_order
 from fedjax_act.storage.weights import Weights
 
 _TORCH_HEADS = ("fc", "classifier")
@@ -31,9 +31,9 @@ def fit_weights(
     if weights.from_torch:
         readers = flattened_readers(model, shapes, sample_shape)
         for path, array in found.items():
-            flattened = readers.get(tuple(map(str, path)))
-            if flattened and array.shape[:1] == (flattened.pixels * flattened.channels,):
-                found[path] = flattened.from_torch(array)
+            channels = readers.get(tuple(map(str, path)))
+            if channels and array.ndim and len(array) % channels == 0:
+                found[path] = from_torch_order(array, channels)
     own = [path for path in found if path[1:-1] == head]
     counts = {found[path].shape[-1] for path in own if found[path].ndim} - {len(class_names)}
     if counts or weights.class_names not in (None, list(class_names)):

@@ -15,7 +15,7 @@ from fedjax_act.federated.layers import Path, matching, matching_at
 
 FIRST_CURRENT_FORMAT = 3
 MENDED = "format 2"  # stands among the checksums for a built-in method that has since been mended
-# `upgraded` and `frozen_as_before` change these, so an earlier checkpoint has other values.
+# `as_it_trained` changes these, so an earlier checkpoint has other values.
 REWRITTEN_OPTIONS = ("robust_attackers", "freeze")
 _CHANGED_DEFAULTS = (
     *("crop_padding", "flip", "partition", "pn_form", "noise_draw", "dp_delta", "public_data"),
@@ -24,9 +24,16 @@ _CHANGED_DEFAULTS = (
 LACKING_IN_FORMAT_1 = {"noise_draw": "batch", "dp_delta": 1e-5}
 
 
-def changed_defaults(config: Config) -> tuple[str, ...]:
-    """Returns the options in which an earlier run may differ from today's, with no flag given."""
-    return (*_CHANGED_DEFAULTS, "lr") if config.optimizer in USUAL_RATES else _CHANGED_DEFAULTS
+def kept_on_resuming(saved: Config, given: dict[str, Any]) -> dict[str, Any]:
+    """Returns the options that a run keeps, though its first command would now give others."""
+    names = [*_CHANGED_DEFAULTS, *_changed_by_method(saved)]
+    kept = {name: getattr(saved, name) for name in names if name not in given}
+    added = set(saved.freeze) - set(given.get("freeze", saved.freeze))
+    if saved.lenient and added and all("/" in name for name in added):
+        rest = tuple(pattern for pattern in saved.freeze if pattern not in added)
+        if rest == given["freeze"]:
+            kept["freeze"] = saved.freeze
+    return kept
 
 
 def upgraded(config: Config) -> Config:
@@ -36,14 +43,20 @@ def upgraded(config: Config) -> Config:
         changes["server_bias_correction"] = True
     if config.reads_privately:
         changes["public_data"] = True
-    rule = ROBUST_RULES.get(config.robust)
-    if rule and "attackers" in rule.options and config.robust_attackers is None:
-        mean = math.ceil(attacker_count(config) * config.cohort_size / config.clients)
-        changes["robust_attackers"] = mean or max(1, config.cohort_size // 10)
     return replace(config, **changes)
 
 
-def frozen_as_before(patterns: Sequence[str], params: Sequence[Path]) -> tuple[str, ...]:
+def as_it_trained(settled: Config, params: Sequence[Path]) -> Config:
+    """Names what formats 1 and 2 worked out from the clients, and from the model's `params`."""
+    expected, rule = settled.robust_attackers, ROBUST_RULES.get(settled.robust)
+    if rule and "attackers" in rule.options and expected is None:
+        mean = math.ceil(attacker_count(settled) * settled.cohort_size / settled.clients)
+        expected = mean or max(1, settled.cohort_size // 10)
+    freeze = _frozen_as_before(settled.freeze, params)
+    return replace(settled, robust_attackers=expected, freeze=freeze)
+
+
+def _frozen_as_before(patterns: Sequence[str], params: Sequence[Path]) -> tuple[str, ...]:
     """Adds the layers that a pattern also covered in format 2, as fc covered fc_out."""
     named = []
     for pattern in patterns:
@@ -78,9 +91,18 @@ def with_earlier_defaults(config: Config, preset: str | None, chosen: Collection
     }
     if config.is_private:
         defaults["dp_clip"] = 1.0
-    if preset and config.optimizer in USUAL_RATES:
-        defaults["lr"] = start.lr
+    if preset:
+        defaults |= {name: getattr(start, name) for name in _changed_by_method(config)}
     if preset and "preset" not in chosen:  # A sweep started from paper, which does not clip.
         defaults["clip_norm"] = None
     unnamed = {name: value for name, value in defaults.items() if name not in chosen}
     return upgraded(resolve(replace(config, **unnamed)))
+
+
+def _changed_by_method(config: Config) -> list[str]:
+    """Returns the options that a preset set then, and that the optimiser or the method sets now."""
+    changed = {
+        "lr": config.optimizer in USUAL_RATES,
+        "aggregation": config.algorithm in ("feddyn", "fedexp"),
+    }
+    return [name for name, differs in changed.items() if differs]

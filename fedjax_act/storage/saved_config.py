@@ -96,11 +96,11 @@ def _parse(record: Any, folder: Path) -> SavedConfig:
 
 def _migrated(saved: SavedConfig, folder: Path) -> SavedConfig:
     lacking = {n: v for n, v in migration.LACKING_IN_FORMAT_1.items() if n not in saved.named}
-    config = migration.upgraded(replace(saved.config, **lacking))
-    if config.freeze:
+    arrays = ()
+    if saved.config.freeze:
         with suppress(InputError):  # Whatever needs the checkpoint will say that it is damaged.
             arrays = checkpoints.newest_contents(folder).get("checksums", ())
-            params = [tuple(n.split("/")[2:]) for n in arrays if n.startswith("variables/params/")]
-            config = replace(config, freeze=migration.frozen_as_before(config.freeze, params))
+    params = [tuple(name.split("/")[2:]) for name in arrays if name.startswith("variables/params/")]
+    config = migration.as_it_trained(migration.upgraded(replace(saved.config, **lacking)), params)
     mended = {option: [migration.MENDED] for option in migration.mended_options(config)}
     return saved._replace(config=config, checksums=mended | saved.checksums)

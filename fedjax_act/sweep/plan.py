@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Generator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -140,10 +140,9 @@ class _Builder:
         earlier = point._replace(config=config, preset=preset, chosen=chosen)
         with suppress(InputError):
             experiment = self.experiment(earlier)
-            if config.freeze:
-                params = leaf_paths(experiment.shapes["params"])
-                config = replace(config, freeze=migration.frozen_as_before(config.freeze, params))
-                experiment = self.experiment(earlier._replace(config=config))
+            params = leaf_paths(experiment.shapes["params"])
+            trained = migration.as_it_trained(experiment.config, params)
+            experiment = self.experiment(earlier._replace(config=trained))
             candidates = folders.candidates(experiment, self.data(config)[1])
             if any(found.saved.config.lenient for found in candidates):
                 return earlier, experiment

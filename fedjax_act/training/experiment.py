@@ -161,20 +161,23 @@ class Experiment:
     def draw(self, hyperparameters: Hyperparameters, key: jax.Array, round: jax.Array) -> jax.Array:
         """The ids of a round's cohort."""
         draw = draw_poisson_ids if self.config.is_private else draw_ids
-        key = self._drawing_key(hyperparameters, key, round)
+        key = self._round_key(hyperparameters, key, round)
         return draw(key, round, self.config.clients, self.config.cohort_size)
 
     def round(self, state: State, inputs: RunInputs, data: PyTree) -> tuple[State, RoundInfo]:
         draw = poisson_sample if self.config.is_private else sample
-        key = self._drawing_key(inputs.hyperparameters, state.key, state.round)
+        key = self._round_key(inputs.hyperparameters, state.key, state.round)
         cohort = draw(key, state.round, inputs.clients, self.config.cohort_size)
         return self.round_of(inputs.hyperparameters, state, data, cohort)
 
     def round_of(
         self, hyperparameters: Hyperparameters, state: State, data: PyTree, cohort: Cohort
     ) -> tuple[State, RoundInfo]:
+        # Batches follow it too: a client's number, which picks its draws, depends on the others.
+        keyed = replace(state, key=self._round_key(hyperparameters, state.key, state.round))
         with self._arithmetic():
-            after, info = self._algorithm(hyperparameters, state).step(state, data, cohort)
+            after, info = self._algorithm(hyperparameters, state.round).step(keyed, data, cohort)
+        after = replace(after, key=state.key)  # The secret must reach no checkpoint.
         if self.config.norm == "fixbn":
             after = _holding_statistics(after, state, state.round >= hyperparameters["fixbn_round"])
         return after, info
@@ -188,7 +191,7 @@ class Experiment:
     def client_models(self, state: State, data: PyTree, cohort: Cohort) -> PyTree:
         """The cohort's, once it has trained the next round."""
         with self._arithmetic():
-            algorithm = self._algorithm(self.inputs.hyperparameters, state)
+            algorithm = self._algorithm(self.inputs.hyperparameters, state.round)
             return algorithm.client_models(state, data, cohort)
 
     def evaluate(self, state: State, inputs: RunInputs, splits: PyTree) -> dict[str, jax.Array]:
@@ -239,26 +242,25 @@ class Experiment:
     def standardization(self) -> tuple[tuple[float, ...], ...]:
         return standardization(self.config, self.dataset)
 
-    def _drawing_key(
+    def _round_key(
         self, hyperparameters: Hyperparameters, key: jax.Array, round: jax.Array
     ) -> jax.Array:
-        """Returns the key of a round's cohort and of privacy's noise, given the state's."""
+        """Returns the key of all of a round's draws, given the state's."""
         if self.config.has_secret:
             return with_secret(key, round, hyperparameters["secret"])
         if self.config.is_private and self.config.dp_seed is not None:
             return derive(key, Purpose.SECRET, self.config.dp_seed)
         return key
 
-    def _algorithm(self, hyperparameters: Hyperparameters, state: State | None = None) -> Algorithm:
-        """Only an algorithm that is to train needs the `state` before its round."""
-        noise_key = state and self._drawing_key(hyperparameters, state.key, state.round)
+    def _algorithm(
+        self, hyperparameters: Hyperparameters, rounds_done: jax.Array | None = None
+    ) -> Algorithm:
         return build_algorithm(
             self.config,
             hyperparameters,
-            classifier(self.model(hyperparameters, state and state.round)),
+            classifier(self.model(hyperparameters, rounds_done)),
             self.code,
             len(self.dataset.class_names),
-            noise_key,
             augment=self.augment,
             client_chunk=self.tuning.client_chunk,
             micro_batch_size=self.tuning.micro_batch_size,

@@ -117,10 +117,9 @@ def make_request(given: dict[str, Any]) -> Request:
     options = {name: given[name] for name in OPTIONS if name in given}
     named = tuple(options)
     if resumed:  # What the data, the first weights or an earlier default decided stays.
-        decided = migration.changed_defaults(resumed.config)
         if resumed.config.init:
-            decided += INIT_OPTIONS
-        options = {name: getattr(resumed.config, name) for name in decided} | options
+            options = {name: getattr(resumed.config, name) for name in INIT_OPTIONS} | options
+        options |= migration.kept_on_resuming(resumed.config, options)
     chosen = set(options)
     if "config" in given:
         saved = read_config(Path(given["config"]).expanduser())

@@ -9,11 +9,14 @@ from pathlib import Path
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import fedjax_act as fa
 from fedjax_act.cli.main import execute
 from fedjax_act.config.fingerprint import fingerprint
+from fedjax_act.config.objects import name_object
 from fedjax_act.config.presets import preset_config
+from fedjax_act.config.user_code import UserCode
 from fedjax_act.training.experiment import build_experiment
 from tests.runs import contents, read
 
@@ -154,6 +157,8 @@ def test_every_edit_that_changes_a_result_counts_and_no_other(write):
 def test_an_edit_behind_a_callback_counts(write):
     write()
     before = checksums(model="mlp", robust="helpers:on_host")
+    assert checksums(model="mine:Net", robust="helpers:on_host")["robust"] == before["robust"]
+    assert checksums(model="mlp", robust="helpers:on_host") == before  # Whatever else is loaded.
     write("np.median", "np.mean")
     assert checksums(model="mlp", robust="helpers:on_host") != before
 
@@ -225,7 +230,18 @@ def test_settings_of_one_code_are_one_version_in_a_report(write, stripes):
         lambda value: partial(np.multiply, np.full(5000, value)),
         lambda value: fa.MLP(classes=2, norm=partial(fa.PopulationNorm, noise_variance=value)),
         lambda value: (lambda x: x + 2) if value > 0.1 else (lambda x: x * 2),
+        lambda value: (lambda x: x[0, 1]) if value > 0.1 else (lambda x: x[1, 0]),
+        lambda value: lambda x, *, slope=value: slope * x,
+        lambda value: nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.Dropout(value)),
     ],
 )
 def test_objects_are_known_by_their_settings(make):
     assert fingerprint(make(0.1)) == fingerprint(make(0.1)) != fingerprint(make(0.2))
+
+
+@pytest.mark.quick
+def test_objects_that_differ_only_in_a_global_get_different_names():
+    code = UserCode()
+    acts = [eval("lambda x: SLOPE * x", {"SLOPE": slope}) for slope in (1, 2, 1)]
+    first, second, third = (name_object("act", act, code)["act"] for act in acts)
+    assert first == third != second

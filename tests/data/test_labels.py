@@ -108,6 +108,12 @@ def test_a_client_that_is_typed_in_two_ways(typed, tmp_path):
     refusal(path, f"row 6 has the client '{typed}', which is nearly 'Boston'")
 
 
+def test_real_clients_with_like_names_stay_apart(tmp_path):
+    sites = ["Iran"] * 300 + ["Iraq"] * 10 + ["aB", "Ab"] * 100
+    path = labelled_csv(tmp_path / "a.csv", [0, 1] * 255, site=sites)
+    assert set(load(path).client_names) == set(sites)
+
+
 def test_small_clients_with_like_names_stay_apart(tmp_path):
     users = ["maria"] * 20 + ["mario"] * 4 + ["u1"] * 15 + ["u2"]
     data = load(labelled_csv(tmp_path / "a.csv", [0, 1] * 20, user=users))

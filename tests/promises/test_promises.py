@@ -87,6 +87,14 @@ def test_a_run_under_format_2s_defaults_resumes_with_what_it_recorded(name, own_
     assert_goes_on_as_released(name, own_data)
 
 
+def test_the_command_that_began_an_earlier_run_resumes_it(own_data):
+    flags = "--preset=paper --dataset=images.npz --clients=10 --participation=0.5 --local-epochs=1"
+    flags += " --model=mlp --width=3 --norm=npn --freeze dense1 --keep-momentum --attack=sign-flip"
+    flags += " --robust=trimmed-mean --rounds=4 --start-or-resume --out=runs/frozen"
+    assert execute(["run", *flags.split()]) == 0
+    assert_goes_on_as_released("frozen", own_data)
+
+
 def test_an_earlier_runs_epsilon_is_simulated(own_data):
     run = fa.load_run("runs/private")
     assert run.summary["epsilon_for"].startswith("simulated")

@@ -258,7 +258,7 @@ class Slow(fa.Rule):
 base = dict(preset="quick", rounds=2, model=Net, dataset=fa.load_dataset({str(stripes)!r}))
 grid = dict(algorithm=[Slow(0.5), Slow(1.0)], optimizer=optax.adam)
 runs = fa.run_sweep(dict(base=base, grid=grid), workers=2, callbacks=[lambda p: dict(one=1)])
-alone = fa.run(**base, optimizer="adam", lr=0.01)
+alone = fa.run(**base, optimizer="adam", lr=0.0005)
 assert [row["one"] for row in runs.rows()] == [1, 1]
 assert abs(runs[0].metrics[-1]["test_loss"] - alone.metrics[-1]["test_loss"]) < 1e-5
 """)

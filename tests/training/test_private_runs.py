@@ -166,6 +166,13 @@ def test_a_resumed_run_goes_on_with_its_secret_on_either_feed(saved, tmp_path, c
     assert contents(tmp_path / "lost") == before
 
 
+def test_the_clients_batches_follow_the_secret(saved, tmp_path):
+    """Else a client whose name renumbers the others would change their uploads in a known way."""
+    options = saved | {"participation": 1, "rounds": 1, "batch_size": 2, "quiet": True}
+    first, second = (fa.run(**options, out=tmp_path / name).metrics[0] for name in "ab")
+    assert first["images"] == second["images"] and first["train_loss"] != second["train_loss"]
+
+
 def test_each_run_of_a_sweep_has_a_secret_of_its_own(saved, tmp_path):
     sweep = {"base": saved, "grid": {"lr": [0.1, 0.2]}}
     runs = fa.run_sweep(sweep, runs_at_once=2, out=tmp_path, quiet=True)
@@ -193,6 +200,7 @@ def test_a_run_that_repeats_calls_its_epsilon_simulated_everywhere(
     ("options", "message"),
     [
         ({"classes": ()}, "classes"),
+        ({"classes": (), "lenient": True}, "classes"),
         ({"input_range": ()}, "may not measure its features"),
         ({"partition": "dirichlet"}, "names its clients, and `partition` would mix"),
         ({"algorithm": "centralized"}, "epsilon would cover none of them"),

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import chex
 import flax.linen as nn
@@ -17,6 +18,7 @@ from flax import nnx
 import fedjax_act as fa
 from fedjax_act.cli.main import execute
 from fedjax_act.config.presets import preset_config
+from fedjax_act.nn.flattening import flattened_readers
 from fedjax_act.storage.weights import by_name
 from fedjax_act.training.experiment import build_experiment
 from tests import quadratics as q
@@ -268,3 +270,34 @@ def test_flattened_maps_give_pytorchs_logits(model, sides, prefix, beside, tmp_p
     options = {"preset": "quick", "dataset": ((images, labels),) * 2, "clients": 1, "quiet": True}
     with pytest.raises(StopIteration):
         fa.run(**options, model=model, init=tmp_path, callbacks=[Check()], out=tmp_path / "run")
+
+
+def rows(x):
+    return x.reshape(len(x), -1)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("flatten", "channels"),
+    [
+        (lambda x: rows(x.reshape(len(x), 6, -1)), 4),
+        (lambda x: rows(jax.image.resize(x, (len(x), 3, 3, 4), "linear")), 4),
+        (lambda x: rows(x.reshape(len(x), 2, 3, 2, 3, 4).mean((2, 4))), 4),
+        (lambda x: rows(nn.GroupNorm(2)(jnp.concatenate([x, x], -1))), 8),
+        (lambda x: rows(nn.Dense(5)(x).mean(2)), 5),
+        (lambda x: rows(x.reshape(len(x), -1, 4).swapaxes(1, 2)), None),
+        (lambda x: jnp.concatenate([x.mean((1, 2)), x.max((1, 2))], 1), None),
+        (lambda x: rows(x.swapaxes(2, 3)), "refused"),
+        (lambda x: jnp.concatenate([rows(x), x.mean((1, 2))], 1), "refused"),
+    ],
+)
+def test_the_channels_are_followed_to_the_dense_layer_or_it_is_refused(flatten, channels):
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(3, name="head")(flatten(nn.Conv(4, (3, 3))(x)))
+
+    shapes = jax.eval_shape(Net().init, jax.random.key(0), np.zeros((1, 6, 6, 3), np.float32))
+    with pytest.raises(fa.InputError, match="followed") if channels == "refused" else nullcontext():
+        expected = {("params", "head", "kernel"): channels} if channels else {}
+        assert flattened_readers(Net(), shapes, (6, 6, 3)) == expected

@@ -18,6 +18,7 @@ _FEWEST_TO_JUDGE = 20  # samples, below which a class for each may be meant
 _HANDFUL = 5  # samples
 _LONG_TAIL = 50  # names, among so many of which rare ones are usual
 _MOST_TYPED = 1000  # clients. More than that have names that a program wrote.
+_LONGEST_ID = 3  # characters
 _DEBRIS = r"[\x00-\x1f\ufffd]|</?\w+>|&\w+;"  # control characters and markup, from pasting
 _NO_LABEL = ("na", "n/a", "#n/a", "nan", "null", "missing", "-", "--", "?")
 
@@ -57,17 +58,22 @@ def check_all_train(
 def check_clients(counts: dict[str, int], locate: Locate, reading: Reading) -> None:
     if len(counts) > _MOST_TYPED:
         return
-    pairs = list(twins(counts))
+    pairs = [pair for pair in twins(counts) if not _are_short_ids(*pair)]
     if not reading.private:  # There, no client's size may decide anything.
-        # Clients differ in size by nature, so only one that is far below the usual is a suspect.
-        usual = median([*counts.values(), max(counts.values())])
-        pairs += [pair for pair in _rare_slips(counts) if 10 * counts[pair[1]] <= usual]
+        # Iran and Iraq are one letter apart too, so only a client of a row or two is a suspect.
+        fewest = min(2, median([*counts.values(), max(counts.values())]) / 10)
+        pairs += [pair for pair in _rare_slips(counts) if counts[pair[1]] <= fewest]
     for pair in pairs:
         common, rare = sorted(pair, key=counts.__getitem__, reverse=True)
         reading.refuse(
             f"{locate(rare)} has the client {rare!r}, which is nearly {common!r}. Spell them alike "
-            "or, if they are two clients, give each a number in its name."
+            "or, if they are two clients, give each a number in its name, or add --lenient."
         )
+
+
+def _are_short_ids(first: str, second: str) -> bool:
+    """In an id such as aB, the letters' case counts."""
+    return len(first) <= _LONGEST_ID and first.casefold() == second.casefold()
 
 
 def _check_text(counts: dict[str, int], locate: Locate, reading: Reading) -> None:

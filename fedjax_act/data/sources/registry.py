@@ -170,6 +170,7 @@ def load_dataset(
     split_column: str | None = None,
     classes: str | int | Sequence[str | float] = (),
     input_range: str | Sequence[float] | Sequence[Sequence[float]] = (),
+    lenient: bool = False,
 ) -> Dataset:
     """Loads samples and their labels.
 
@@ -194,6 +195,7 @@ def load_dataset(
             label is refused.
         input_range: The values that stand for black and white, beyond which pixels are clipped.
             For features, it is one such pair or a pair for each, and changes no value.
+        lenient: Takes doubtful data as it is, such as two clients whose names are nearly one.
 
     Raises:
         InputError: The data cannot be read, or it is ambiguous. The message names the cause.
@@ -219,6 +221,7 @@ def load_dataset(
         split_column=split_column,
         classes=check_classes("classes", classes),
         input_range=check_input_range("input_range", input_range),
+        lenient=lenient,
     )
     is_public = isinstance(given, str) and source_of(given).is_public
     return replace(dataset, origin=checksum(dataset) if is_public else OWN)
@@ -231,8 +234,8 @@ def read_dataset(
     folder = None if data_dir is None else Path(data_dir).expanduser()
     name = source if isinstance(source, str) else "dataset"
     reading = Reading(source=name, notify=notify, data_dir=folder, **options)
-    if reading.lenient:  # Such a run must get the samples that it began with.
-        reading = replace(reading, private=False)
+    if reading.private:  # No leniency may let a client's values decide the form.
+        reading = replace(reading, lenient=False)
     if isinstance(source, Dataset | Held):
         dataset = read_held(source, reading)
     elif source in NAMED_DATASETS:

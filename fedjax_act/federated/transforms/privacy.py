@@ -30,7 +30,8 @@ class Privacy:
 
     The server gets `(sum(clipped uploads) + noise * clip * N(0, 1)) / cohort`. An upload is the
     update of every collection, with the rule's extra. One that is not finite counts as 0. Draw
-    cohorts with `poisson_sample`, which is what `epsilon_spent` accounts for.
+    cohorts with `poisson_sample`, which is what `epsilon_spent` accounts for. The noise follows
+    the state's key, so the guarantee needs that key, and the cohorts', to stay secret.
 
     Attributes:
         clip: The largest L2 norm of an upload.
@@ -39,8 +40,6 @@ class Privacy:
         clients: The number of all clients.
         noise_cohort: Gives the mean only as much noise as a cohort of this size would have.
             The guarantee is then that larger federation's, and not this one's.
-        key: The random key of the noise, by default the state's. Whoever knows it can take the
-            noise out again, so the guarantee needs it, and the cohorts' key, to be secret.
     """
 
     clip: ArrayLike
@@ -48,7 +47,6 @@ class Privacy:
     cohort: int
     clients: int
     noise_cohort: int | None = None
-    key: jax.Array | None = None
 
     def __post_init__(self) -> None:
         check_number("clip", self.clip, "above 0", lambda value: value > 0)

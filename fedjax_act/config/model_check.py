@@ -20,6 +20,7 @@ from fedjax_act.errors import InputError
 from fedjax_act.federated.algorithm import State, tables_of
 from fedjax_act.federated.classifier import classifier
 from fedjax_act.federated.freezing import frozen_by
+from fedjax_act.federated.optimizers import check_starts_afresh
 from fedjax_act.federated.rule import overrides
 from fedjax_act.nn.conv.native.build import kernel_choice
 from fedjax_act.nn.cost import Cost, count_cost
@@ -62,7 +63,13 @@ def model_shapes(config: Config, image: Shape, classes: int, code: UserCode) -> 
 
 def method_traits(config: Config, image: Shape, classes: int, code: UserCode) -> MethodTraits:
     """This also refuses a rule or an optimiser that cannot train."""
-    return code.remembered(_try_method, method_alone(config), image, classes)
+    traits = code.remembered(_try_method, method_alone(config), image, classes)
+    if is_reference(config.optimizer) and not (config.keep_momentum or config.lenient):
+        variables = model_shapes(config, image, classes, code)
+        trained = frozen_by(variables, config.freeze).inside(variables)
+        with blamed_on("--optimizer", config.optimizer):
+            check_starts_afresh(code.optimizer(config.optimizer, 1.0, 1.0), trained["params"])
+    return traits
 
 
 def network_alone(config: Config) -> Config:

@@ -77,11 +77,6 @@ def try_model(model: nn.Module, shape: tuple[int, ...], classes: int) -> Behavio
         path for path, has in zip(leaf_paths(moved), jax.tree.leaves(moved), strict=True) if not has
     ]
     faults = []
-    if reads_ids and len(shape) > 1:
-        faults.append(
-            "it takes its input for whole numbers, and the data was read as images, whose pixels "
-            f"reach it scaled. Read it as rows, with --sample-shape={math.prod(shape)}."
-        )
     if np.abs(shaken).max() <= 1 and np.ptp(shaken) > 0:
         last = "softmax" if np.allclose(tested.sum(1), 1, atol=0.02) else "a sigmoid or the like"
         faults.append(
@@ -126,7 +121,13 @@ def _reads_ids(model: nn.Module, shape: tuple[int, ...]) -> bool:
             return trace(test, jax.ShapeDtypeStruct((_SAMPLES, *shape), dtype))
 
     if on_floats := traced(jnp.float32):
-        return reads_as_indices(on_floats, on_floats.inputs[0])
+        reads_ids = reads_as_indices(on_floats, on_floats.inputs[0])
+        if reads_ids and len(shape) > 1:
+            raise InputError(
+                "it takes its input for whole numbers, and the data was read as images, whose "
+                f"pixels reach it scaled. Read it as rows, with --sample-shape={math.prod(shape)}."
+            )
+        return reads_ids
     if traced(jnp.int32):
         raise InputError(
             "it needs integers, and a run holds all samples as floats. Begin its __call__ with "

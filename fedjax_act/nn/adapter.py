@@ -87,6 +87,8 @@ def _adapt(
     args: Any,
     kwargs: dict[str, Any],
 ) -> Any:
+    if train and layer.scope and layer.has_rng("params"):  # Flax derives any stream from that one.
+        object.__setattr__(layer, "has_rng", lambda name: True)
     if isinstance(layer, nn.Conv):
         if layer.conv_general_dilated is None and layer.conv_general_dilated_cls is None:
             # The layer is this call's bound copy, so the user's own stays as it is.

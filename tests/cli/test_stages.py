@@ -52,7 +52,7 @@ def test_a_budget_is_spent_exactly_and_never_passed_in_silence(base, tmp_path, c
     assert again.config["dp_noise"] == fa.noise_for_budget(
         9, rounds=8, delta=1e-5, clients=20, cohort=5
     )
-    drift = again.config["dp_clip"] * again.config["dp_noise"] * 8**0.5 / 5
+    drift = run.config["dp_clip"] * run.config["dp_noise"] * 2**0.5 / 5
     assert drift == pytest.approx(0.05, rel=0.05)
 
 

@@ -58,8 +58,8 @@ def test_a_sweep_of_each_format_opens_and_continues(version, tmp_path):
     for name, lines in expected.items():
         for line, then in zip(without_times(runs / name)[2:], lines, strict=True):
             assert line["clients"] == then["clients"]
-            for loss in ("train_loss", "test_loss"):
-                assert line[loss] == pytest.approx(then[loss], rel=1e-3)
+            for loss in ("train_loss", "test_loss"):  # An empty cohort has no training loss.
+                assert (line[loss] or 0) == pytest.approx(then[loss] or 0, rel=1e-3)
 
 
 @pytest.fixture

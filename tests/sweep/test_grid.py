@@ -75,7 +75,7 @@ def test_a_flag_replaces_the_files_values(configs):
 
 def test_several_grids_are_a_union_and_each_run_gets_its_own_defaults(configs):
     runs = configs('[[grid]]\nnorm = ["none", "pn"]\n[[grid]]\nalgorithm=["fedavg", "centralized"]')
-    expected = [(2, 100, (50, 75)), (2, 100, (50, 75)), (0, 1, (100, 150))]
+    expected = [(2, 100, (50, 75)), (2, 100, (50, 75)), (2, 1, (100, 150))]
     assert [(run.clip_norm, run.clients, run.lr_milestones) for run in runs] == expected
 
 

@@ -177,7 +177,7 @@ class Encodes(nnx.Module):
         self.head = nnx.Linear(50, classes, rngs=rngs)
 
     def __call__(self, x):
-        return self.head(jax.nn.one_hot(x, 50).sum(1))
+        return self.head((x[..., None] == np.arange(50)[None, None]).sum(1))
 
 
 class NeedsIntegers(nn.Module):
@@ -222,10 +222,30 @@ def test_an_optimiser_that_needs_the_loss_gets_it():
     assert 0 < after_one_step(optax.lbfgs()) < 8
 
 
-@pytest.mark.parametrize("ready_made", [False, True])
-def test_gathering_gradients_over_steps_is_refused_with_the_cause(ready_made):
-    def make(rate):
-        return optax.MultiSteps(optax.sgd(rate), 4)
-
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.MultiSteps(optax.sgd(0.1), 4),
+        lambda rate: optax.MultiSteps(optax.sgd(rate), 4),
+        lambda rate: optax.MultiSteps(optax.sgd(rate), 4).gradient_transformation(),
+    ],
+)
+def test_gathering_gradients_over_steps_is_refused_with_the_cause(optimizer):
     with pytest.raises(fa.InputError, match=r"MultiSteps would lose the gradients.*micro-batch"):
-        fa.run(**DIGITS, optimizer=make(0.1) if ready_made else make, dry_run=True)
+        fa.run(**DIGITS, optimizer=optimizer, dry_run=True)
+
+
+@pytest.mark.quick
+def test_a_model_that_asks_for_a_random_stream_has_it_in_training_only():
+    class Asks(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            logits = nn.Dense(2, kernel_init=nn.initializers.zeros)(x)
+            if not self.has_rng("depth"):
+                return logits
+            return logits + jax.random.normal(self.make_rng("depth"), logits.shape)
+
+    key, batch = jax.random.key(0), {"x": np.ones((3, 1), np.float32), "y": np.zeros(3, int)}
+    variables = fa.initialize(Asks(), key, batch["x"])
+    assert np.all(fa.classifier(Asks())(variables, key, batch, np.ones(3, bool)).logits != 0)
+    assert fa.evaluate(Asks(), variables, batch)["loss"] == pytest.approx(np.log(2))

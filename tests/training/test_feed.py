@@ -15,7 +15,7 @@ from tests.runs import assert_same_run, read
 CASES = {
     "scaffold": {"algorithm": "scaffold", "keep_momentum": True, "partition": "quantity"},
     "personal": {"algorithm": "fedbn", "norm": "pn", "validation": 0.1},
-    "private": {"dp_noise": 0.1, "compression": "sign", "error_feedback": True},
+    "private": {"dp_noise": 0.1, "dp_seed": 0, "compression": "sign", "error_feedback": True},
 }
 
 

@@ -88,7 +88,8 @@ def plan_runs(
                 experiment=experiment, preset=point.preset, cost=cost, folder=folder, ended=ended
             )
         )
-    _say_earlier(runs, folders, messages)
+    asked = any("lenient" in point.chosen for point in points)
+    _say_earlier(runs, asked, folders, messages)
     for doubt in doubts:
         messages.warn(doubt)
     return runs
@@ -158,9 +159,12 @@ def _naming(point: Point) -> Generator[None]:
         raise InputError(message) from error.__cause__
 
 
-def _say_earlier(runs: list[PlannedRun], folders: Folders, messages: Messages) -> None:
+def _say_earlier(
+    runs: list[PlannedRun], lenient_was_asked: bool, folders: Folders, messages: Messages
+) -> None:
     """Says what became of the runs that an earlier release began."""
-    if kept := sum(run.experiment.config.lenient and run.folder.exists() for run in runs):
+    kept = sum(run.experiment.config.lenient and run.folder.exists() for run in runs)
+    if kept and not lenient_was_asked:
         messages.say(
             f"Runs that an earlier release began keep the options that they had: {kept:,}."
         )

@@ -39,7 +39,7 @@ def test_each_released_algorithm_gives_the_numbers_of_commit_40f2c49(flags, tmp_
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_sweep_of_each_format_opens_and_continues(version, tmp_path):
+def test_a_sweep_of_each_format_opens_and_continues(version, tmp_path, capsys):
     saved = HERE / f"format-{version}"
     runs = shutil.copytree(saved / "runs", tmp_path / "runs")
     sweep = ["sweep", str(saved / "sweep.toml"), f"--out={runs}"]
@@ -47,6 +47,7 @@ def test_a_sweep_of_each_format_opens_and_continues(version, tmp_path):
     expected = read(saved, "next-rounds.json")
 
     assert execute(sweep) == 0
+    assert ("an earlier release began" in capsys.readouterr().out) == (version < 3)
     for name in expected:
         assert contents(runs / name) == contents(saved / "runs" / name)
         run = fa.load_run(runs / name)
@@ -100,6 +101,15 @@ def test_an_earlier_runs_epsilon_is_simulated(own_data):
     assert run.summary["epsilon_for"].startswith("simulated")
     assert all(each["epsilon_simulated"] for each in (run.summary, *run.metrics))
     assert "simulated" in (fa.write_report(run.folder, most_pictures=0) / "report.md").read_text()
+
+
+def test_a_lenient_sweep_of_this_release_is_not_taken_for_an_earlier_one(small, tmp_path, capsys):
+    (tmp_path / "sweep.toml").write_text("[base]\nlenient = true\n[grid]\nseed = [0]")
+    sweep = ["sweep", str(tmp_path / "sweep.toml"), f"--out={tmp_path / 'runs'}", *small]
+    assert execute(sweep) == execute(sweep) == 0
+    told = capsys.readouterr().out
+    assert "1 of them done" in told
+    assert "earlier release" not in told
 
 
 def test_a_sweep_continues_earlier_runs_and_trains_again_what_it_cannot_check(own_data):

@@ -1,4 +1,3 @@
-import gc
 import os
 from dataclasses import replace
 from types import SimpleNamespace
@@ -22,8 +21,6 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25
 )
 hypothesis.settings.load_profile("seeded")
-# Tracing makes many small objects that JAX's caches keep, and by default Python rescans them often.
-gc.set_threshold(100_000, 20, 100)
 pytest.register_assert_rewrite("tests.runs")
 
 

@@ -177,7 +177,8 @@ class Encodes(nnx.Module):
         self.head = nnx.Linear(50, classes, rngs=rngs)
 
     def __call__(self, x):
-        return self.head((x[..., None] == np.arange(50)[None, None]).sum(1))
+        ids = np.broadcast_to(np.arange(50), (*x.shape, 50))
+        return self.head((x[..., None] == ids).sum(1))
 
 
 class NeedsIntegers(nn.Module):

@@ -21,13 +21,15 @@ _CHANGED_DEFAULTS = (
     *("crop_padding", "flip", "partition", "pn_form", "noise_draw", "dp_delta", "public_data"),
     *("server_bias_correction", "robust_attackers", "lenient"),
 )
-LACKING_IN_FORMAT_1 = {"noise_draw": "batch", "dp_delta": 1e-5}
+_EARLIER_DELTA = 1e-5
+LACKING_IN_FORMAT_1 = {"noise_draw": "batch", "dp_delta": _EARLIER_DELTA}
 
 
 def kept_on_resuming(saved: Config, given: dict[str, Any]) -> dict[str, Any]:
     """Returns the options that a run keeps, though its first command would now give others."""
     names = [*_CHANGED_DEFAULTS, *_changed_by_method(saved)]
     kept = {name: getattr(saved, name) for name in names if name not in given}
+    # The first command lacks the paths that `_frozen_as_before` added to its patterns.
     added = set(saved.freeze) - set(given.get("freeze", saved.freeze))
     if saved.lenient and added and all("/" in name for name in added):
         rest = tuple(pattern for pattern in saved.freeze if pattern not in added)
@@ -87,7 +89,7 @@ def with_earlier_defaults(config: Config, preset: str | None, chosen: Collection
         "flip": True if start.flip is None else start.flip,
         "pn_form": "scaled" if preset == "large-batch" else "projected",
         "noise_draw": "image" if preset == "npn" else "batch",
-        "dp_delta": 1e-5,
+        "dp_delta": _EARLIER_DELTA,
     }
     if config.is_private:
         defaults["dp_clip"] = 1.0

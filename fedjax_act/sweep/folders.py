@@ -27,7 +27,7 @@ class Folders:
     """The runs in a sweep's folder. They are known by their options, since names change.
 
     Attributes:
-        has_earlier_runs: Whether any of them was begun in format 1 or 2.
+        has_earlier_runs: Whether any of them is lenient, as all are that began in format 1 or 2.
         passed_over: Those that have the wanted options, but whose code may have changed since.
     """
 

@@ -137,7 +137,8 @@ class _Builder:
         config = migration.with_earlier_defaults(point.config, point.preset, point.chosen)
         # Neither the data nor the first weights chose an option then, but for the model.
         chosen = tuple({*point.chosen, "partition"} - {"init"})
-        preset = point.preset if "preset" in point.chosen else point.preset and "paper"
+        has_default_preset = point.preset is not None and "preset" not in point.chosen
+        preset = "paper" if has_default_preset else point.preset
         earlier = point._replace(config=config, preset=preset, chosen=chosen)
         with suppress(InputError):
             experiment = self.experiment(earlier)

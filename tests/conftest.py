@@ -10,7 +10,7 @@ import pytest
 
 from fedjax_act.cli.main import execute
 from fedjax_act.data.sources import cifar, download, idx
-from fedjax_act.nn.conv.native import build
+from fedjax_act.nn.kernels import build
 
 # Most of the tests' time is compilation, and XLA's older loop emitters take a third as long.
 if jax.__version_info__ < (0, 11) and "XLA_FLAGS" not in os.environ:

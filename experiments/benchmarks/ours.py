@@ -18,7 +18,7 @@ from workload import TEST_IMAGES, Batch, Federation, RoundResult, Weights, Workl
 import fedjax_act as fa
 from fedjax_act.config.config import Config
 from fedjax_act.data.clients import holdings_of
-from fedjax_act.nn.conv.native.build import uses_kernels
+from fedjax_act.nn.kernels.build import uses_kernels
 from fedjax_act.training.compiled import CompiledRound
 from fedjax_act.training.experiment import build_experiment
 from fedjax_act.training.tuning import compiler_options

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from fedjax_act.data.sources.download import CACHE_VARIABLE
 from fedjax_act.errors import InputError
-from fedjax_act.nn.conv.native.build import FOLDER_VARIABLE, kernel_folder
+from fedjax_act.nn.kernels.build import FOLDER_VARIABLE, kernel_folder
 from fedjax_act.training.processes import Send, Worker, WorkerDied
 
 _Result = TypeVar("_Result")

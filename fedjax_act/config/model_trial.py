@@ -15,7 +15,7 @@ from flax.errors import InvalidRngError, ModifyScopeVariableError
 from fedjax_act.data.sources.labels import some
 from fedjax_act.errors import InputError
 from fedjax_act.nn.adapter import apply, around_layers, initialize
-from fedjax_act.nn.conv.native.build import kernel_choice
+from fedjax_act.nn.kernels.build import kernel_choice
 from fedjax_act.nn.nnx import Trace
 from fedjax_act.tasks.classification import Classification
 from fedjax_act.tasks.objective import training_output

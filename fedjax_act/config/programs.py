@@ -32,7 +32,7 @@ from fedjax_act.config.trials import (
 from fedjax_act.config.user_code import UserCode, blamed_on, is_reference
 from fedjax_act.nn.adapter import apply, initialize
 from fedjax_act.nn.conv.dispatch import convolution_method
-from fedjax_act.nn.conv.native.build import kernel_choice
+from fedjax_act.nn.kernels.build import kernel_choice
 from fedjax_act.tasks.classification import Classification
 from fedjax_act.tasks.objective import training_output
 from fedjax_act.trees import PyTree

@@ -32,8 +32,8 @@ from fedjax_act.federated.optimizers import check_starts_afresh
 from fedjax_act.federated.rule import Rule, overrides
 from fedjax_act.federated.sharing import sharing_of
 from fedjax_act.federated.state import State, tables_of
-from fedjax_act.nn.conv.native.build import kernel_choice
 from fedjax_act.nn.cost import Cost, count_cost
+from fedjax_act.nn.kernels.build import kernel_choice
 from fedjax_act.nn.nnx import Trace
 from fedjax_act.nn.population import PopulationNorm
 from fedjax_act.tasks.classification import Classification

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from fedjax_act.nn.conv.dispatch import Conv, tuned_conv, tuned_dense
-from fedjax_act.nn.conv.native import fusion
-from fedjax_act.nn.conv.native.build import kernel_choice
 from fedjax_act.nn.inputs import as_float
+from fedjax_act.nn.kernels import fusion
+from fedjax_act.nn.kernels.build import kernel_choice
 from fedjax_act.nn.modes import accepted_by, mode_fields
 from fedjax_act.nn.moments import mask_by_value
 from fedjax_act.nn.nnx import as_linen, call_nnx

@@ -11,7 +11,7 @@ import numpy as np
 from fedjax_act.errors import InputError
 from fedjax_act.nn.adapter import apply
 from fedjax_act.nn.conv.dispatch import convolution_method
-from fedjax_act.nn.conv.native.build import kernel_choice
+from fedjax_act.nn.kernels.build import kernel_choice
 from fedjax_act.tracing import Operation, Value, trace
 from fedjax_act.trees import PyTree, leaf_paths
 

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from fedjax_act.nn.conv.native.fusion import known_moments, note_rescaled
+from fedjax_act.nn.kernels.fusion import known_moments, note_rescaled
 
 
 def widened(x: jax.Array) -> jax.Array:

@@ -9,8 +9,8 @@ from functools import reduce
 import jax
 import jax.numpy as jnp
 
-from fedjax_act.nn.conv.native.fusion import can_compile, known_moments, run_compiled, stored
-from fedjax_act.nn.conv.native.primitive import Axis, Operation
+from fedjax_act.nn.kernels.fusion import can_compile, known_moments, run_compiled, stored
+from fedjax_act.nn.kernels.primitive import Axis, Operation
 
 _PAIRS = Axis(size=2, stride=2)
 

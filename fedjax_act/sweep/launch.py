@@ -17,7 +17,7 @@ from fedjax_act.config.options import option
 from fedjax_act.config.user_code import UserCode
 from fedjax_act.data.sources.labels import some
 from fedjax_act.errors import InputError, naming_arguments, without_flags
-from fedjax_act.nn.conv.native.build import CHOICE_VARIABLE, uses_kernels
+from fedjax_act.nn.kernels.build import CHOICE_VARIABLE, uses_kernels
 from fedjax_act.storage import lock, run_folder
 from fedjax_act.storage.loading import SavedRuns
 from fedjax_act.storage.picks import read_picks, write_picks

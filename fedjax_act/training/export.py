@@ -19,8 +19,8 @@ from fedjax_act.errors import InputError
 from fedjax_act.federated.loss import Variables
 from fedjax_act.nn.adapter import apply
 from fedjax_act.nn.conv.dispatch import convolution_method
-from fedjax_act.nn.conv.native.build import kernel_choice
 from fedjax_act.nn.inputs import Standardized
+from fedjax_act.nn.kernels.build import kernel_choice
 from fedjax_act.storage import checkpoints, resume, run_folder
 from fedjax_act.storage.client_models import (
     StoredClient,

@@ -18,7 +18,7 @@ from fedjax_act.config.programs import PROGRAMS, options_seen
 from fedjax_act.config.settle import resolve
 from fedjax_act.config.user_code import UserCode
 from fedjax_act.errors import InputError, naming_arguments
-from fedjax_act.nn.conv.native.build import uses_kernels
+from fedjax_act.nn.kernels.build import uses_kernels
 from fedjax_act.storage import checkpoints, lock, resume
 from fedjax_act.storage.loading import SavedRun, load_run, with_objects
 from fedjax_act.storage.saved_config import SavedConfig

@@ -10,7 +10,7 @@ from fedjax_act.config.config import Config
 from fedjax_act.config.parts.data import Scaling
 from fedjax_act.config.parts.privacy import describe_account
 from fedjax_act.data.dataset import Dataset
-from fedjax_act.nn.conv.native.build import uses_kernels
+from fedjax_act.nn.kernels.build import uses_kernels
 from fedjax_act.storage.run_folder import CONFIG, FORMAT_VERSION, SUMMARY, read_metrics, write_json
 from fedjax_act.storage.saved_config import describe_scores
 from fedjax_act.tasks.scores import Line, lasting_blow_up, summarize

@@ -21,7 +21,7 @@ from fedjax_act.config.parts.optimizer import OPTIMIZERS, SCHEDULES
 from fedjax_act.config.parts.rule import ALGORITHMS
 from fedjax_act.config.parts.uploads import ATTACKS, ROBUST_RULES
 from fedjax_act.config.user_code import UserCode
-from fedjax_act.nn.conv.native.build import kernel_choice
+from fedjax_act.nn.kernels.build import kernel_choice
 from fedjax_act.training.experiment import build_experiment
 
 RANDOM, CODE = np.random.default_rng(0), UserCode()

@@ -8,7 +8,7 @@ from importlib import metadata
 import pytest
 
 from fedjax_act.cli.main import execute
-from fedjax_act.nn.conv.native import build
+from fedjax_act.nn.kernels import build
 from tests.arrays import needs_kernels
 from tests.runs import assert_same_run, finish, read, started
 

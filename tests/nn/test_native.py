@@ -15,8 +15,8 @@ from jax import lax
 import fedjax_act as fa
 from fedjax_act.nn.activations import ACTIVATIONS
 from fedjax_act.nn.conv.dispatch import tuned_dense
-from fedjax_act.nn.conv.native import fusion
-from fedjax_act.nn.conv.native.build import kernel_choice
+from fedjax_act.nn.kernels import fusion
+from fedjax_act.nn.kernels.build import kernel_choice
 from fedjax_act.nn.moments import channel_moments, rescale
 from tests.arrays import assert_close, calls_kernels, needs_kernels, normal
 from tests.nn.test_activations import assert_right_at_every_magnitude

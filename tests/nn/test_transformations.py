@@ -10,7 +10,7 @@ import pytest
 
 import fedjax_act as fa
 from fedjax_act.nn.adapter import apply, initialize
-from fedjax_act.nn.conv.native.build import kernel_choice
+from fedjax_act.nn.kernels.build import kernel_choice
 from fedjax_act.nn.norms import BatchNorm, GroupNorm
 from tests.arrays import assert_close, calls_kernels, needs_kernels, normal
 from tests.runs import on_cpu_devices

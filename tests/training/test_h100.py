@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import fedjax_act as fa
 from fedjax_act.config.config import Config
-from fedjax_act.nn.conv.native.build import kernel_choice
+from fedjax_act.nn.kernels.build import kernel_choice
 from fedjax_act.training.experiment import build_experiment
 from fedjax_act.training.feeds import side_by_side
 from fedjax_act.training.measured import COMMAND_BUFFERS

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from fedjax_act.errors import InputError
-from fedjax_act.nn.conv.native.fusion import can_compile, run_compiled
-from fedjax_act.nn.conv.native.primitive import Axis, Operation
 from fedjax_act.nn.conv.patches import patch_conv
 from fedjax_act.nn.conv.stacked import Convolution, channels_last, stackable_conv
+from fedjax_act.nn.kernels.fusion import can_compile, run_compiled
+from fedjax_act.nn.kernels.primitive import Axis, Operation
 from fedjax_act.nn.moments import widened
 
 # `with convolution_method(name)` makes every platform take that one of `stacked.METHODS`.

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from fedjax_act.nn.conv.native.fusion import add, stored
+from fedjax_act.nn.kernels.fusion import add, stored
 from fedjax_act.nn.models.network import NormalizedConv, ResidualNetwork
 from fedjax_act.nn.pooling import mean_pool
 

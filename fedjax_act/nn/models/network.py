@@ -11,8 +11,8 @@ from jax.typing import DTypeLike
 from fedjax_act.errors import check_whole
 from fedjax_act.nn.activations import Activation
 from fedjax_act.nn.conv.dispatch import Conv
-from fedjax_act.nn.conv.native import fusion
 from fedjax_act.nn.inputs import as_float
+from fedjax_act.nn.kernels import fusion
 from fedjax_act.nn.models.initializers import he_normal, torch_uniform
 from fedjax_act.nn.modes import accepted_by
 from fedjax_act.nn.norms import BatchNorm, Norm, standardizes_weights

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from fedjax_act.errors import InputError, check_whole
 from fedjax_act.nn.activations import Activation
-from fedjax_act.nn.conv.native.fusion import add, stored
+from fedjax_act.nn.kernels.fusion import add, stored
 from fedjax_act.nn.models.initializers import he_normal
 from fedjax_act.nn.models.network import NormalizedConv, ResidualNetwork
 from fedjax_act.nn.pooling import mean_pool

@@ -2,7 +2,7 @@
 
 import jax
 
-from fedjax_act.nn.conv.native.fusion import add, stored
+from fedjax_act.nn.kernels.fusion import add, stored
 from fedjax_act.nn.models.network import NormalizedConv, ResidualNetwork
 from fedjax_act.nn.pooling import mean_pool, overlapping_max_pool
 

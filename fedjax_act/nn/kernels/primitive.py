@@ -23,8 +23,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from fedjax_act.nn.activations import ACTIVATIONS
-from fedjax_act.nn.conv.native.build import target
 from fedjax_act.nn.conv.stacked import merge_batch
+from fedjax_act.nn.kernels.build import target
 
 # In the order of activations.h. Any other activation runs in JAX.
 FUSED_ACTIVATIONS = {

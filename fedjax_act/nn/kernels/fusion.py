@@ -17,8 +17,8 @@ import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
 from fedjax_act.nn.activations import Activation
-from fedjax_act.nn.conv.native.build import uses_kernels
-from fedjax_act.nn.conv.native.primitive import FUSED_ACTIVATIONS, Operation, compiled_layer
+from fedjax_act.nn.kernels.build import uses_kernels
+from fedjax_act.nn.kernels.primitive import FUSED_ACTIVATIONS, Operation, compiled_layer
 
 Moments = tuple[jax.Array, jax.Array]  # the means of x and of its square, as [images, channels]
 

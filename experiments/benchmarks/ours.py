@@ -5,8 +5,8 @@ import timeit
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 
+import flax_models
 import jax
 import jax.numpy as jnp
 import joblib
@@ -23,14 +23,16 @@ from fedjax_act.training.compiled import CompiledRound
 from fedjax_act.training.experiment import build_experiment
 from fedjax_act.training.tuning import compiler_options
 
-_CNN = f"{Path(__file__).with_name('flax_models.py')}:Cnn"
+_USERS_MODELS = {
+    name: f"{flax_models.__file__}:{model.__name__}" for name, model in flax_models.MODELS.items()
+}
 
 
 class Side:
     def __init__(self, workload: Workload) -> None:
         config = Config(
             act=workload.act,
-            model=_CNN if workload.model == "cnn" else workload.model,
+            model=_USERS_MODELS.get(workload.model, workload.model),
             norm=workload.norm,
             data_dir=workload.data_dir,
             width=workload.width,

@@ -45,6 +45,15 @@ class Workload:
 
 WORKLOADS = {
     "convnet4": Workload(model="convnet4", act="tanh"),
+    "resnet20": Workload(model="resnet20"),
+    "mobilenetv2": Workload(model="mobilenetv2"),
+    "resnet18-gn": Workload(model="resnet18", norm="gn", batch_size=20),
+    "mlp": Workload(model="mlp", cohort=20, batch_size=10),
+    "lenet": Workload(model="lenet", cohort=20),
+    "user-resnet": Workload(model="resnet8", batch_size=32),
+    "user-cnn": Workload(model="cnn5x5", cohort=4, batch_size=10),
+    "user-transformer": Workload(model="transformer", batch_size=32),
+    "user-lstm": Workload(model="lstm", batch_size=10),
     # pfl-research's own CIFAR-10 benchmark.
     "many-clients": Workload(
         model="cnn",
@@ -56,10 +65,7 @@ WORKLOADS = {
         momentum=0,
         weight_decay=0,
     ),
-    "resnet20": Workload(model="resnet20"),
-    "vgg16-batch8": Workload(model="vgg16", norm="pn", cohort=1, batch_size=8),
-    "vgg16": Workload(model="vgg16"),
-    "mobilenetv2": Workload(model="mobilenetv2", cohort=1, epochs=2),
+    "vgg16-batch8": Workload(model="vgg16", norm="pn", batch_size=8),
 }
 
 

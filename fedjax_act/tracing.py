@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, Literal
+from jax.extend.core import JaxprEqn, Literal
 
 _CALLS = ("jit", "remat2", "checkpoint")
 _ZERO_KEEPING = ("broadcast_in_dim", "convert_element_type", "mul")
@@ -21,7 +21,9 @@ _REARRANGING = {
 @dataclass(frozen=True, eq=False)
 class Value:
     shape: tuple[int, ...]
-    is_literal_zero: bool = False
+    dtype: Any
+    constant: Any = None  # the array, if it is a literal or the function closed over it
+    is_literal: bool = False
 
 
 class Operation(NamedTuple):
@@ -29,6 +31,7 @@ class Operation(NamedTuple):
     params: dict[str, Any]
     inputs: list[Value]
     outputs: list[Value]
+    equation: JaxprEqn | None = None  # None if the operation was not traced, but made up
 
 
 class Program(NamedTuple):
@@ -40,10 +43,15 @@ class Program(NamedTuple):
 
 
 def trace(function: Callable[..., Any], *arguments: Any) -> Program:
-    jaxpr = jax.make_jaxpr(function)(*arguments).jaxpr
-    inputs = list(map(_new_value, jaxpr.invars))
+    jaxpr = jax.make_jaxpr(function)(*arguments)
+    return flattened(jaxpr, lambda equation: equation.primitive.name in _CALLS)
+
+
+def flattened(jaxpr: Any, inlines: Callable[[JaxprEqn], bool]) -> Program:
+    """Returns the program of a closed jaxpr, with the calls that `inlines` picks inlined."""
+    inputs = list(map(_new_value, jaxpr.jaxpr.invars))
     operations: list[Operation] = []
-    outputs = _inline(jaxpr, inputs, operations)
+    outputs = _inline(jaxpr, inputs, operations, inlines)
     return Program(inputs, operations, outputs)
 
 
@@ -52,9 +60,9 @@ def zero_outputs(program: Program) -> list[bool]:
     zeros = set()
 
     def is_zero(value: Value) -> bool:
-        return value.is_literal_zero or value in zeros
+        return value in zeros or (value.is_literal and not np.any(value.constant))
 
-    for name, _, inputs, outputs in program.operations:
+    for name, _, inputs, outputs, _ in program.operations:
         if name in _ZERO_KEEPING and any(map(is_zero, inputs)):
             zeros.update(outputs)
     return list(map(is_zero, program.outputs))
@@ -63,7 +71,7 @@ def zero_outputs(program: Program) -> list[bool]:
 def reads_as_indices(program: Program, given: Value) -> bool:
     """Returns whether an input's own values are cast to integers, or one-hot encoded."""
     copies = {given}
-    for name, params, inputs, outputs in program.operations:
+    for name, params, inputs, outputs, _ in program.operations:
         for copy in copies.intersection(inputs):
             casts = name == "convert_element_type" and params["new_dtype"].kind in "iu"
             encodes = name == "eq" and np.prod(outputs[0].shape) > np.prod(copy.shape)
@@ -74,28 +82,35 @@ def reads_as_indices(program: Program, given: Value) -> bool:
     return False
 
 
-def _inline(jaxpr: Jaxpr, arguments: Sequence[Value], operations: list[Operation]) -> list[Value]:
-    """Appends the jaxpr's operations, and returns its results."""
+def _inline(
+    body: Any,
+    arguments: Sequence[Value],
+    operations: list[Operation],
+    inlines: Callable[[JaxprEqn], bool],
+) -> list[Value]:
+    """Appends the operations of an open or a closed jaxpr, and returns its results."""
+    jaxpr = getattr(body, "jaxpr", body)
     values = dict(zip(jaxpr.invars, arguments, strict=True))
-    values |= {variable: _new_value(variable) for variable in jaxpr.constvars}
+    constants = zip(jaxpr.constvars, getattr(body, "consts", ()), strict=True)
+    values |= {variable: _new_value(variable, constant) for variable, constant in constants}
 
     def read(atom: Any) -> Value:
         if isinstance(atom, Literal):
-            return Value(np.shape(atom.val), is_literal_zero=not np.any(atom.val))
+            return _new_value(atom, atom.val)
         return values[atom]
 
     for equation in jaxpr.eqns:
-        name = equation.primitive.name
         inputs = list(map(read, equation.invars))
-        if name in _CALLS:
-            body = equation.params["jaxpr"]
-            outputs = _inline(getattr(body, "jaxpr", body), inputs, operations)
+        if inlines(equation):
+            outputs = _inline(equation.params["jaxpr"], inputs, operations, inlines)
         else:
             outputs = list(map(_new_value, equation.outvars))
-            operations.append(Operation(name, equation.params, inputs, outputs))
+            name = equation.primitive.name
+            operations.append(Operation(name, equation.params, inputs, outputs, equation))
         values |= zip(equation.outvars, outputs, strict=True)
     return list(map(read, jaxpr.outvars))
 
 
-def _new_value(variable: Any) -> Value:
-    return Value(getattr(variable.aval, "shape", ()))
+def _new_value(atom: Any, constant: Any = None) -> Value:
+    shape, dtype = getattr(atom.aval, "shape", ()), getattr(atom.aval, "dtype", None)
+    return Value(shape, dtype, constant, is_literal=isinstance(atom, Literal))

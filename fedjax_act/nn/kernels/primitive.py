@@ -30,7 +30,7 @@ from fedjax_act.nn.kernels.build import target
 FUSED_ACTIVATIONS = {
     name: ACTIVATIONS[name]
     for name in ("linear", "tanh", "hardtanh", "relu", "leaky_relu", "swish", "mish", "gelu")
-}
+} | {"relu6": jax.nn.relu6}
 OPERATIONS = ("convolution", "depthwise", "max_pool", "identity")
 
 # In the order of handlers.cc. "d_" marks a gradient, and "t_" a tangent.

@@ -1,10 +1,20 @@
-// The activations of activations.py, each with its slope at `x`, where its value is `y`.
+// The activations that a layer can apply, each with its slope at `x`, where its value is `y`.
 #pragma once
 
 #include "simd.h"
 
 // In the order of `FUSED_ACTIVATIONS`.
-enum class Activation { kLinear, kTanh, kHardTanh, kRelu, kLeakyRelu, kSwish, kMish, kGelu };
+enum class Activation {
+  kLinear,
+  kTanh,
+  kHardTanh,
+  kRelu,
+  kLeakyRelu,
+  kSwish,
+  kMish,
+  kGelu,
+  kRelu6
+};
 
 // A NaN stays a NaN.
 INLINE Vector clamp(Vector x, float low, float high) {
@@ -64,6 +74,13 @@ struct Relu {
   static INLINE Vector slope(Vector, Vector y) { return y > 0 ? broadcast(1) : Vector{}; }
 };
 
+struct Relu6 {
+  static INLINE Vector value(Vector x) { return clamp(x, 0, 6); }
+  static INLINE Vector slope(Vector, Vector y) {
+    return (y > 0) & (y < 6) ? broadcast(1) : Vector{};
+  }
+};
+
 struct LeakyRelu {
   static INLINE Vector value(Vector x) { return x >= 0 ? x : x * 0.01f; }
   static INLINE Vector slope(Vector x, Vector) { return x >= 0 ? broadcast(1) : broadcast(0.01f); }
@@ -117,5 +134,7 @@ INLINE void with_activation(Activation activation, Use use) {
       return use(Mish());
     case Activation::kGelu:
       return use(Gelu());
+    case Activation::kRelu6:
+      return use(Relu6());
   }
 }

@@ -41,6 +41,10 @@ class Band {
   float* line(Index number) const { return memory_ + number % lines_ * length_; }
   float* gradient(Index number) const { return line(number) + lines_ * length_; }
 
+  bool is_real(Index number) const {
+    return number >= layer_.down.padding && number < layer_.down.padding + layer_.in.height;
+  }
+
   // Brings in the lines that these rows need and those before them did not.
   void advance(const Rows& rows) const {
     for (Index number = end_of(rows.first); number < end_of(rows.last); number++) {
@@ -67,10 +71,6 @@ class Band {
   }
 
  private:
-  bool is_real(Index number) const {
-    return number >= layer_.down.padding && number < layer_.down.padding + layer_.in.height;
-  }
-
   // Lines that a stride skips count too, since their gradient must be written as zero.
   Index end_of(Index rows) const {
     if (rows == 0) return 0;

@@ -3,28 +3,12 @@
 // Every array has a leading axis for a stack of layers, each with its own kernel. One that is
 // absent or not wanted has no entries.
 
-#include "channelwise.h"
-#include "convolution.h"
-#include "patches.h"
-#include "winograd.h"
+#include "operations.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
 
 namespace {
-
-// In the order of `OPERATIONS`.
-enum class Operation { kConvolution, kDepthwise, kMaxPool, kIdentity };
-
-template <class Use>
-void with_operation(Operation operation, const Layer& layer, Use use) {
-  if (operation == Operation::kDepthwise) return use(Channelwise<Depthwise>(layer));
-  if (operation == Operation::kMaxPool) return use(Channelwise<MaxPool>(layer));
-  if (operation == Operation::kIdentity) return use(Channelwise<Identity>(layer));
-  if (Winograd::suits(layer)) return use(Convolution<Winograd>(layer));
-  if (Pointwise::suits(layer)) return use(Convolution<Pointwise>(layer));
-  use(Convolution<Patches>(layer));
-}
 
 float* member_of(const ffi::AnyBuffer& stack, Index member) {
   const Index size = stack.element_count();

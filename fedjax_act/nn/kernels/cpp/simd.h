@@ -7,7 +7,7 @@
 #include <type_traits>
 #include <utility>
 
-#ifdef __AVX512F__
+#ifdef __AVX__
 #include <immintrin.h>
 #endif
 
@@ -51,11 +51,20 @@ INLINE Vector in_register(Vector value) {
   return value;
 }
 
+// All bits are set in the first `count` lanes, and none in the rest.
+INLINE Integers first_lanes(Index count) {
+  Integers numbers;
+  UNROLL for (int lane = 0; lane < kLanes; lane++) numbers[lane] = lane;
+  return numbers < int32_t(count);
+}
+
 // XLA's arrays have no padding, so of these, only the `left` floats that exist are touched.
 INLINE Vector load(const float* from, Index left) {
   if (left >= kLanes) return load(from);
 #ifdef __AVX512F__
   return _mm512_maskz_loadu_ps((1 << left) - 1, from);
+#elif defined(__AVX__)
+  return _mm256_maskload_ps(from, __m256i(first_lanes(left)));
 #else
   Vector value{};
   std::memcpy(&value, from, left * sizeof(float));
@@ -67,8 +76,10 @@ INLINE void store(float* to, Vector value, Index left) {
   if (left >= kLanes) return store(to, value);
 #ifdef __AVX512F__
   _mm512_mask_storeu_ps(to, (1 << left) - 1, value);
-#else
-  std::memcpy(to, &value, left * sizeof(float));
+#else  // AVX has a masked store too, but AMD's processors take longer for it than for these.
+  UNROLL for (int lane = 0; lane < kLanes - 1; lane++) {
+    if (lane < left) to[lane] = value[lane];
+  }
 #endif
 }
 

@@ -64,8 +64,9 @@ from fedjax_act.federated.transforms.transform import (
 )
 from fedjax_act.nn.activations import activation
 from fedjax_act.nn.adapter import initialize
-from fedjax_act.nn.conv.dispatch import Conv
 from fedjax_act.nn.inputs import Standardized
+from fedjax_act.nn.kernels.fusion import accelerated
+from fedjax_act.nn.layers import Conv, max_pool
 from fedjax_act.nn.models.convnet import ConvNet
 from fedjax_act.nn.models.lenet import LeNet
 from fedjax_act.nn.models.linear import Linear
@@ -76,7 +77,6 @@ from fedjax_act.nn.models.resnet18 import ResNet18
 from fedjax_act.nn.models.vgg import VGG16
 from fedjax_act.nn.nnx import with_variables
 from fedjax_act.nn.norms import BatchNorm, normalization
-from fedjax_act.nn.pooling import max_pool
 from fedjax_act.nn.population import PopulationNorm, decay_mask, population_optimizer
 from fedjax_act.nn.standardized_weights import WeightStandardized
 from fedjax_act.report.writing import write_report
@@ -147,6 +147,7 @@ __all__ = [
     "WeightStandardized",
     "WeightsAndBiases",
     "__version__",
+    "accelerated",
     "activation",
     "add_noise",
     "alie",

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from fedjax_act.errors import InputError
+from fedjax_act.nn.kernels.fusion import accelerated
 from fedjax_act.nn.moments import widened
 from fedjax_act.trees import PyTree
 
@@ -51,7 +52,7 @@ def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
 def call_loss(
     loss: Loss, variables: Variables, key: jax.Array, batch: PyTree, mask: jax.Array
 ) -> LossOutput:
-    result = loss(variables, key, batch, mask)
+    result = accelerated(loss)(variables, key, batch, mask)
     if isinstance(result, jax.Array) and result.shape == ():
         result = LossOutput(loss=result)
     if not isinstance(result, LossOutput):

@@ -7,13 +7,10 @@ from typing import Any, TypeAlias
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
-from fedjax_act.nn.conv.dispatch import Conv, tuned_conv, tuned_dense
 from fedjax_act.nn.inputs import as_float
-from fedjax_act.nn.kernels import fusion
-from fedjax_act.nn.kernels.build import kernel_choice
+from fedjax_act.nn.kernels.fusion import accelerated, as_written
 from fedjax_act.nn.modes import accepted_by, mode_fields
 from fedjax_act.nn.moments import mask_by_value
 from fedjax_act.nn.nnx import as_linen, call_nnx
@@ -35,9 +32,9 @@ def apply(
 ) -> Any:
     """Calls the model in training or test mode. `options` are those of Linen's `model.apply`."""
     model = _in_mode(as_linen(model), train)
-    with _adapted(train, mask), fusion.fusing():
+    with _adapted(train, mask):
         arguments = accepted_by(model, train=train, mask=mask)
-        return model.apply(variables, as_float(images), **options, **arguments)
+        return accelerated(model.apply)(variables, as_float(images), **options, **arguments)
 
 
 def initialize(model: Model, key: jax.Array, images: Any) -> dict[str, Any]:
@@ -52,7 +49,7 @@ def initialize(model: Model, key: jax.Array, images: Any) -> dict[str, Any]:
         A dict of collections, such as "params" and "batch_stats", nested by the layers' names.
     """
     model = _in_mode(as_linen(model), False)
-    with _adapted(False, None), kernel_choice("jax"):  # Shapes are not worth a build.
+    with _adapted(False, None), as_written(True):  # Shapes are not worth a build.
         arguments = accepted_by(model, train=False, mask=None)
         return nn.meta.unbox(dict(model.init(key, as_float(images), **arguments)))
 
@@ -87,19 +84,10 @@ def _adapt(
     args: Any,
     kwargs: dict[str, Any],
 ) -> Any:
-    """Calls one layer on the tuned path, with the mode and the mask that its model left out."""
+    """Calls one layer with the mode and the mask that its model left out."""
     if train and layer.scope and layer.has_rng("params"):  # Flax derives any stream from that one.
         object.__setattr__(layer, "has_rng", lambda name: True)
-    if isinstance(layer, nn.Conv):
-        if layer.conv_general_dilated is None and layer.conv_general_dilated_cls is None:
-            # The layer is this call's bound copy, so the user's own stays as it is.
-            object.__setattr__(layer, "conv_general_dilated", tuned_conv)
-        if type(layer) in (nn.Conv, Conv) and layer.conv_general_dilated is tuned_conv:
-            return _noting_bias(layer, partial(call, *args, **kwargs))
-    elif type(layer) is nn.Dense:
-        if layer.dot_general is None and layer.dot_general_cls is None:
-            object.__setattr__(layer, "dot_general", tuned_dense)
-    elif isinstance(layer, nnx.bridge.ToLinen) and not kwargs.get("nnx_method"):
+    if isinstance(layer, nnx.bridge.ToLinen) and not kwargs.get("nnx_method"):
         return call_nnx(layer, partial(_make_bridged, layer), train, mask, args, kwargs)
     elif isinstance(layer, nn.Dropout):
         kwargs = _unless_told(layer, "deterministic", not train, args, kwargs)
@@ -131,14 +119,3 @@ def _make_bridged(layer: nnx.bridge.ToLinen, rngs: nnx.Rngs) -> nnx.Module:
     if layer.skip_rng:
         return layer.nnx_class(*layer.args, **layer.kwargs)
     return layer.nnx_class(*layer.args, **layer.kwargs, rngs=rngs)
-
-
-def _noting_bias(layer: nn.Conv, call: Callable[[], jax.Array]) -> jax.Array:
-    """Calls a convolution, and tells `fusion` of the bias that Flax has added to it."""
-    fusion.take_latest()
-    y = call()
-    unbiased = fusion.take_latest()
-    if layer.use_bias and unbiased is not None and unbiased.shape == y.shape:
-        bias = nn.meta.unbox(layer.get_variable("params", "bias"))
-        fusion.note_rescaled(y, unbiased, jnp.ones_like(bias), bias)
-    return y

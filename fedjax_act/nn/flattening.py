@@ -10,8 +10,7 @@ import numpy as np
 
 from fedjax_act.errors import InputError
 from fedjax_act.nn.adapter import apply
-from fedjax_act.nn.conv.dispatch import convolution_method
-from fedjax_act.nn.kernels.build import kernel_choice
+from fedjax_act.nn.kernels.fusion import as_written
 from fedjax_act.tracing import Operation, Value, trace
 from fedjax_act.trees import PyTree, leaf_paths
 
@@ -45,7 +44,7 @@ def flattened_readers(
     one that moves its channels first by itself has none.
     """
     samples = jax.ShapeDtypeStruct((_SAMPLES, *sample_shape), jnp.float32)
-    with kernel_choice("jax"), convolution_method("grouped"):
+    with as_written(True):
         program = trace(lambda x, variables: apply(model, variables, x), samples, variables)
     x, *leaves = program.inputs
     made_of = {leaf: {path} for leaf, path in zip(leaves, leaf_paths(variables), strict=True)}

@@ -3,8 +3,6 @@
 import jax
 import jax.numpy as jnp
 
-from fedjax_act.nn.kernels.fusion import known_moments, note_rescaled
-
 
 def widened(x: jax.Array) -> jax.Array:
     """Returns `x` in float32 at least, in which statistics and a CPU's convolutions are summed."""
@@ -18,7 +16,7 @@ def channel_means(x: jax.Array) -> jax.Array:
 
 def channel_moments(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the `channel_means` of `x` and of its square. Centring first would cost a copy."""
-    return known_moments(x) or (channel_means(widened(x)), channel_means(widened(x) ** 2))
+    return channel_means(widened(x)), channel_means(widened(x) ** 2)
 
 
 def over_real_samples(means: jax.Array, mask: jax.Array | None) -> jax.Array:
@@ -41,6 +39,4 @@ def over_channels(values: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def rescale(x: jax.Array, factor: jax.Array, offset: jax.Array) -> jax.Array:
-    y = (x * over_channels(factor, x) + over_channels(offset, x)).astype(x.dtype)
-    note_rescaled(y, x, factor, offset)
-    return y
+    return (x * over_channels(factor, x) + over_channels(offset, x)).astype(x.dtype)

@@ -19,7 +19,6 @@ from flax.core import Scope
 from flax.traverse_util import flatten_dict
 
 from fedjax_act.errors import InputError
-from fedjax_act.nn.conv.dispatch import tuned_conv, tuned_dense
 from fedjax_act.nn.modes import accepted_by, mode_values
 from fedjax_act.nn.moments import mask_by_value
 
@@ -164,17 +163,7 @@ def _watch_layers(model: nnx.Module) -> dict[int, _Path]:
         if isinstance(layer, _WATCHED):
             paths[id(layer)] = tuple(map(str, path))
             object.__setattr__(layer, "__class__", _watched(type(layer)))
-            if vars(layer).get("conv_general_dilated") is jax.lax.conv_general_dilated:
-                vars(layer)["conv_general_dilated"] = _convolve
-            if vars(layer).get("dot_general") is jax.lax.dot_general:
-                vars(layer)["dot_general"] = tuned_dense
     return paths
-
-
-def _convolve(*args: Any, out_sharding: Any = None, **options: Any) -> jax.Array:
-    if out_sharding is None and "preferred_element_type" not in options:
-        return tuned_conv(*args, **options)
-    return jax.lax.conv_general_dilated(*args, out_sharding=out_sharding, **options)
 
 
 @cache

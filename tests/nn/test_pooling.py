@@ -3,7 +3,7 @@ import jax
 import numpy as np
 import pytest
 
-from fedjax_act.nn.pooling import max_pool
+from fedjax_act.nn.layers import max_pool
 
 pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("either_path")]
 

@@ -61,12 +61,12 @@ def stack(tree, count=2):
 @pytest.mark.parametrize(
     ("model", "side", "layers"),
     [
-        (fa.ConvNet(classes=3, depth=3, width=8, act=jnp.tanh), 6, 3 + 1 + 1),
-        (fa.ConvNet(classes=3, depth=3, width=8, act=jnp.sin, norm=GroupNorm), 6, 3 + 1 + 1),
-        (fa.ResNet(classes=3, depth=8, width=8, act=jax.nn.swish), 8, 7 + 4 + 1),
-        (fa.VGG16(classes=3, width=2, act=jnp.tanh, norm=fa.normalization("npn")), 32, 13 + 5 + 1),
-        (fa.MobileNetV2(classes=3, width=4, act=jnp.tanh, norm=None), 8, 52 + 17 + 1 + 1),
-        (Own(), 6, 3 + 1 + 1),
+        (fa.ConvNet(classes=3, depth=3, width=8, act=jnp.tanh), 6, 3 + 1),
+        (fa.ConvNet(classes=3, depth=3, width=8, act=jnp.sin, norm=GroupNorm), 6, 3 + 3 + 1),
+        (fa.ResNet(classes=3, depth=8, width=8, act=jax.nn.swish), 8, 7 + 4),
+        (fa.VGG16(classes=3, width=2, act=jnp.tanh, norm=fa.normalization("npn")), 32, 13 + 5),
+        (fa.MobileNetV2(classes=3, width=4, act=jnp.tanh, norm=None), 8, 52 + 15 + 1),
+        (Own(), 6, 3 + 3 + 1),
     ],
     ids=lambda value: type(value).__name__,
 )

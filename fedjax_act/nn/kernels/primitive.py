@@ -24,7 +24,7 @@ from jax.interpreters import ad, batching, mlir
 
 from fedjax_act.nn.activations import ACTIVATIONS
 from fedjax_act.nn.conv.stacked import merge_batch
-from fedjax_act.nn.kernels.build import target
+from fedjax_act.nn.kernels.build import target, uses_kernels
 
 # In the order of activations.h. Any other activation runs in JAX.
 FUSED_ACTIVATIONS = {
@@ -66,6 +66,13 @@ class Operation:
     across: Axis = Axis()
     in_jax: Callable[..., jax.Array]
     options: tuple[Hashable, ...] = ()
+
+
+def can_compile(images: Any) -> bool:
+    """Returns whether the compiled kernels are in use, and take images of this shape and dtype."""
+    shape = getattr(images, "shape", ())
+    known = all(isinstance(size, int) and size > 0 for size in shape)  # and not symbolic
+    return len(shape) == 4 and known and images.dtype == jnp.float32 and uses_kernels()
 
 
 # Jitted so that layers of one shape are traced once.

@@ -3,8 +3,8 @@
 import jax
 
 from fedjax_act.errors import check_whole
+from fedjax_act.nn.layers import max_pool
 from fedjax_act.nn.models.network import Network, NormalizedConv
-from fedjax_act.nn.pooling import max_pool
 
 _WIDTH_MULTIPLES = (1, 1, 2, 2, 4, 4, 8)
 DEPTHS = range(3, len(_WIDTH_MULTIPLES) + 1)

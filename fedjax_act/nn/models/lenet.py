@@ -6,8 +6,8 @@ import flax.linen as nn
 import jax
 
 from fedjax_act.errors import InputError
+from fedjax_act.nn.layers import max_pool
 from fedjax_act.nn.models.network import Network, NormalizedConv
-from fedjax_act.nn.pooling import max_pool
 
 SMALLEST_SIDE = 14
 _STANDARD_WIDTH = 6

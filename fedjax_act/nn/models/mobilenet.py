@@ -5,9 +5,7 @@ from typing import Any
 
 import jax
 
-from fedjax_act.nn.kernels.fusion import add, stored
 from fedjax_act.nn.models.network import NormalizedConv, ResidualNetwork
-from fedjax_act.nn.pooling import mean_pool
 
 _STANDARD_WIDTH = 32
 _LAST_FEATURES = 1280
@@ -54,8 +52,8 @@ class MobileNetV2(ResidualNetwork, kw_only=True):
                 y = layer(f"{name}_expand", x, hidden, size=1) if expansion > 1 else x
                 y = layer(f"{name}_depthwise", y, hidden, stride=step, feature_group_count=hidden)
                 y = conv(f"{name}_project", y, self._scaled(features), size=1)
-                x = stored(add(y, x) if block else y)
-        return mean_pool(layer("last", x, self._scaled(_LAST_FEATURES), size=1))
+                x = y + x if block else y
+        return layer("last", x, self._scaled(_LAST_FEATURES), size=1).mean(axis=(1, 2))
 
     def _scaled(self, features: int) -> int:
         return math.ceil(features * self.width / _STANDARD_WIDTH)

@@ -10,9 +10,8 @@ from jax.typing import DTypeLike
 
 from fedjax_act.errors import check_whole
 from fedjax_act.nn.activations import Activation
-from fedjax_act.nn.conv.dispatch import Conv
 from fedjax_act.nn.inputs import as_float
-from fedjax_act.nn.kernels import fusion
+from fedjax_act.nn.layers import Conv
 from fedjax_act.nn.models.initializers import he_normal, torch_uniform
 from fedjax_act.nn.modes import accepted_by
 from fedjax_act.nn.norms import BatchNorm, Norm, standardizes_weights
@@ -99,7 +98,7 @@ class Network(nn.Module, kw_only=True):
     @nn.nowrap
     def activate(self, name: str, x: jax.Array, act: Activation | None = None) -> jax.Array:
         """Applies `act`, by default the model's, and sows the result for `layer_outputs`."""
-        x = fusion.activate(act or self.act, x)
+        x = (act or self.act)(x)
         self.sow("intermediates", f"{name}_act", x)
         return x
 

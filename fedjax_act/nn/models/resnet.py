@@ -7,10 +7,8 @@ import jax.numpy as jnp
 
 from fedjax_act.errors import InputError, check_whole
 from fedjax_act.nn.activations import Activation
-from fedjax_act.nn.kernels.fusion import add, stored
 from fedjax_act.nn.models.initializers import he_normal
 from fedjax_act.nn.models.network import NormalizedConv, ResidualNetwork
-from fedjax_act.nn.pooling import mean_pool
 
 
 class ResNet(ResidualNetwork, kw_only=True):
@@ -43,7 +41,7 @@ class ResNet(ResidualNetwork, kw_only=True):
         super().__post_init__()
 
     def features(self, x: jax.Array, conv: NormalizedConv) -> jax.Array:
-        x = stored(self.activate("stem", conv("stem", x, self.width)))
+        x = self.activate("stem", conv("stem", x, self.width))
         for stage in range(3):
             for block in range(self.depth // 6):
                 name = f"stage{stage + 1}_block{block + 1}"
@@ -51,9 +49,9 @@ class ResNet(ResidualNetwork, kw_only=True):
                 stride = 2 if stage > 0 and block == 0 else 1
                 first, second = f"{name}_conv1", f"{name}_conv2"
                 y = self.activate(first, conv(first, x, features, stride=stride), self.block_act)
-                y = add(conv(second, y, features), _shortcut(x, features, stride))
-                x = stored(self.activate(second, y, self.block_act))
-        return mean_pool(x)
+                y = conv(second, y, features) + _shortcut(x, features, stride)
+                x = self.activate(second, y, self.block_act)
+        return x.mean(axis=(1, 2))
 
     def head_init(self, fan_in: int) -> dict[str, Any]:
         return super().head_init(fan_in) | {"kernel_init": he_normal}
@@ -61,5 +59,7 @@ class ResNet(ResidualNetwork, kw_only=True):
 
 def _shortcut(x: jax.Array, features: int, stride: int) -> jax.Array:
     extra = features - x.shape[-1]
+    if stride == 1 and extra == 0:
+        return x
     x = jax.lax.slice(x, (0, 0, 0, 0), x.shape, (1, stride, stride, 1))
     return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (extra // 2, extra - extra // 2)))

@@ -1,10 +1,9 @@
 """ResNet18 (He et al., 2016) in its form for ImageNet."""
 
+import flax.linen as nn
 import jax
 
-from fedjax_act.nn.kernels.fusion import add, stored
 from fedjax_act.nn.models.network import NormalizedConv, ResidualNetwork
-from fedjax_act.nn.pooling import mean_pool, overlapping_max_pool
 
 IMAGENET_SCALING = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # each channel's mean, deviation
 
@@ -28,12 +27,12 @@ class ResNet18(ResidualNetwork, kw_only=True):
     def features(self, x: jax.Array, conv: NormalizedConv) -> jax.Array:
         x = x.repeat(3, axis=-1) if x.shape[-1] == 1 else x
         x = conv("conv1", x, self.width, size=7, stride=2, norm_name="bn1")
-        x = overlapping_max_pool(stored(self.activate("conv1", x)))
+        x = nn.max_pool(self.activate("conv1", x), (3, 3), (2, 2), padding=((1, 1), (1, 1)))
         for stage in range(4):
             for block in range(2):
                 stride = 2 if stage > 0 and block == 0 else 1
                 x = self._block(f"layer{stage + 1}_{block}", x, conv, self.width * 2**stage, stride)
-        return mean_pool(x)
+        return x.mean(axis=(1, 2))
 
     def _block(
         self, name: str, x: jax.Array, conv: NormalizedConv, features: int, stride: int
@@ -43,5 +42,5 @@ class ResNet18(ResidualNetwork, kw_only=True):
         y = conv(f"{name}_conv2", y, features, norm_name=f"{name}_bn2")
         if stride > 1:
             first, second = f"{name}_downsample_0", f"{name}_downsample_1"
-            x = stored(conv(first, x, features, size=1, stride=stride, norm_name=second))
-        return stored(self.activate(f"{name}_conv2", add(y, x)))
+            x = conv(first, x, features, size=1, stride=stride, norm_name=second)
+        return self.activate(f"{name}_conv2", y + x)

@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 
+from fedjax_act.nn.layers import max_pool
 from fedjax_act.nn.models.initializers import he_normal
 from fedjax_act.nn.models.network import Network, NormalizedConv
 from fedjax_act.nn.norms import BatchNorm, Norm
-from fedjax_act.nn.pooling import max_pool
 
 _STAGES = ((1, 2), (2, 2), (4, 3), (8, 3), (8, 3))  # multiple of the width, convolutions
 

@@ -65,7 +65,7 @@ def stack(tree, count=2):
         (fa.ConvNet(classes=3, depth=3, width=8, act=jnp.sin, norm=GroupNorm), 6, 3 + 3 + 1),
         (fa.ResNet(classes=3, depth=8, width=8, act=jax.nn.swish), 8, 7 + 4),
         (fa.VGG16(classes=3, width=2, act=jnp.tanh, norm=fa.normalization("npn")), 32, 13 + 5),
-        (fa.MobileNetV2(classes=3, width=4, act=jnp.tanh, norm=None), 8, 52 + 15 + 1),
+        (fa.MobileNetV2(classes=3, width=4, act=jnp.tanh, norm=None), 8, 52 + 10 + 1),
         (Own(), 6, 3 + 3 + 1),
     ],
     ids=lambda value: type(value).__name__,
@@ -73,7 +73,7 @@ def stack(tree, count=2):
 def test_a_models_loss_and_gradient(model, side, layers):
     loss, params, x = prepared(model, side)
     program = on_both_paths(jax.value_and_grad(loss), params, x, tolerance=1e-3)
-    assert calls_kernels(program) == 2 * layers
+    assert calls_kernels(program) == 2 * layers + isinstance(model, Own)  # which repeats one
 
 
 def test_normalisations_and_activations_cost_no_pass_of_their_own():

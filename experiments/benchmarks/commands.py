@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from workload import jax_on
 
 IMAGE = 32, 32, 3
 _BLOCK = 100_000  # images that are made at a time
@@ -21,14 +22,18 @@ class Cost(NamedTuple):
     peak_bytes: int
 
 
-def command(*arguments: object, cache: Path) -> Cost:
-    """Runs one `fedjax-act` command, whose compilations go to `cache`, and returns its cost."""
+def start(*arguments: object, cache: Path, device: str = "cpu") -> subprocess.Popen[bytes]:
+    """Starts one `fedjax-act` command, whose compilations go to `cache`."""
     program = [sys.executable, "-c", "from fedjax_act.cli.main import main; main()"]
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_COMPILATION_CACHE_DIR": str(cache)}
-    started = time.perf_counter()
-    process = subprocess.Popen(
+    environment = os.environ | jax_on(device) | {"JAX_COMPILATION_CACHE_DIR": str(cache)}
+    return subprocess.Popen(
         [*program, *map(str, arguments)], env=environment, stdout=subprocess.DEVNULL
     )
+
+
+def command(*arguments: object, cache: Path) -> Cost:
+    """Runs one `fedjax-act` command on the CPU, and returns its cost."""
+    started, process = time.perf_counter(), start(*arguments, cache=cache)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"This command failed: fedjax-act {' '.join(map(str, arguments))}")

@@ -17,7 +17,7 @@ def train(
     client.model.load_state_dict(message.content["arrays"].to_torch_state_dict())
     # A node for each member of the cohort, not for each client, spares Flower the idle ones.
     own = client.federation.holdings[int(node["partition-id"]) :: int(node["num-partitions"])]
-    _, images = client.train(client.batches(random.choice(own)), workload.lr)
+    images = client.train(client.batches(random.choice(own)), lr=workload.lr).images
     counts = MetricRecord({"num-examples": images})
     reply = RecordDict({"arrays": ArrayRecord(client.model.state_dict()), "metrics": counts})
     return Message(reply, reply_to=message)

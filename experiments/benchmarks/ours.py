@@ -1,23 +1,25 @@
 """This project's side of the benchmark: the round that `fedjax-act run` compiles."""
 
+import tempfile
 import time
-import timeit
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 import flax_models
 import jax
-import jax.numpy as jnp
 import joblib
 import numpy as np
 from flax.traverse_util import flatten_dict
 from jax.experimental import io_callback
+from profiles import time_by_kernel
 from workload import TEST_IMAGES, Batch, Federation, RoundResult, Weights, Workload
 
 import fedjax_act as fa
 from fedjax_act.config.config import Config
 from fedjax_act.data.clients import holdings_of
+from fedjax_act.federated.loss import Variables
 from fedjax_act.nn.kernels.build import uses_kernels
 from fedjax_act.training.compiled import CompiledRound
 from fedjax_act.training.experiment import build_experiment
@@ -34,6 +36,8 @@ class Side:
             act=workload.act,
             model=_USERS_MODELS.get(workload.model, workload.model),
             norm=workload.norm,
+            precision=workload.precision,
+            dataset=workload.dataset,
             data_dir=workload.data_dir,
             width=workload.width,
             clients=workload.clients,
@@ -48,7 +52,7 @@ class Side:
             momentum=workload.momentum,
             weight_decay=workload.weight_decay,
         )
-        dataset = fa.load_dataset("cifar10", data_dir=workload.data_dir)
+        dataset = fa.load_dataset(workload.dataset, data_dir=workload.data_dir)
         test = {name: array[:TEST_IMAGES] for name, array in dataset.test.items()}
         dataset = replace(dataset, test=test)
         self.experiment = build_experiment(config, dataset)
@@ -63,21 +67,24 @@ class Side:
         return f"fedjax-act on jax {jax.__version__}, {jax.devices()[0].device_kind}, {path}"
 
     def save_federation(self, path: str) -> None:
+        """Writes the file from which peers take our data, split and first weights."""
         dataset, clients = self.experiment.dataset, jax.device_get(self.inputs.clients)
-        mean, deviation = dataset.channel_statistics()
+        mean, deviation = self.experiment.scaling
+        first = self.compiled.initial_state(self.experiment)
         federation = Federation(
             train=(dataset.train["x"], dataset.train["y"]),
             test=(dataset.test["x"], dataset.test["y"]),
             holdings=holdings_of(clients),
             mean=mean,
             deviation=deviation,
-            width=self.experiment.config.width,
-            weights=self.weights(),
-            operations=self.experiment.cost.operations,
+            weights=None if self.experiment.config.uses_pn else self._in_order(first.variables),
         )
         joblib.dump(federation, path)
 
     def weights(self) -> Weights:
+        return self._in_order(self.state.variables)
+
+    def _in_order(self, variables: Variables) -> Weights:
         # A fresh `init` lists layers as they ran; `jit` has sorted the state's by name.
         order = []
 
@@ -87,7 +94,7 @@ class Side:
             order.extend(flatten_dict(model.init(jax.random.key(0), image)["params"]))
 
         jax.eval_shape(note_order)
-        params = flatten_dict(self.state.variables["params"])
+        params = flatten_dict(variables["params"])
         return [np.array(params[path]) for path in order]
 
     def train_round(self) -> RoundResult:
@@ -111,13 +118,14 @@ class Side:
         evaluate = partial(fa.evaluate, model, batch_size=self.experiment.tuning.eval_batch_size)
         return jax.jit(evaluate, compiler_options=compiler_options())
 
-    def product_rate(self) -> float:
-        """Operations a second in a large matrix product, at best."""
-        matrix, multiply = jnp.ones((2048, 2048)), jax.jit(jnp.matmul)
-        trials = timeit.repeat(
-            lambda: multiply(matrix, matrix).block_until_ready(), number=1, repeat=20
-        )
-        return 2 * len(matrix) ** 3 / min(trials)
+    def profile(self) -> dict[str, Any]:
+        """Trains one more round, and returns where its time went."""
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0
+        with tempfile.TemporaryDirectory() as folder:
+            with jax.profiler.trace(folder, profiler_options=options):
+                seconds = self.train_round().seconds
+            return {"round_seconds": round(seconds, 4)} | time_by_kernel(folder)
 
     def record_batches(self) -> None:
         """From now on, keep each batch as the model gets it. Clients must run one at a time."""

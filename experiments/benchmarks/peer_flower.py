@@ -48,7 +48,7 @@ def serve(
 
     @server.main()
     def main(grid: Grid, _: Context) -> None:
-        eager = replace(settings, compiled=False)
+        eager = replace(settings, compiled=False, test_compiled=False)
         answer(_Side(grid, Client(workload, load_federation(federation), eager)))
 
     @clients.train()

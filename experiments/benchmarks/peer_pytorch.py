@@ -1,72 +1,94 @@
-"""FedAvg as a plain PyTorch loop, on the CPU. It shares no code with the package."""
+"""FedAvg in plain PyTorch, in one process or several. It shares no code with the package.
+
+A round's speed is that of its bare steps: the forward pass, the backward pass and the optimiser, in
+the process that spent longest on them. Drawing, augmenting and standardising the batches, and
+loading and averaging the weights, are off that clock.
+"""
 
 import random
+import tempfile
 import time
-from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Any
 
+import numpy as np
+import pytorch_models
+import pytorch_share
 import torch
-from pytorch_client import Client, Tensors, assign, tensors, to_flax
+from pytorch_client import Trained, tensors
+from worker import Worker
 from workload import Batch, RoundResult, TorchSettings, Weights, Workload, load_federation
 
 
 class Side:
     def __init__(self, workload: Workload, federation: str, settings: TorchSettings) -> None:
-        self.workload, self.federation = workload, load_federation(federation)
-        self.random = random.Random(0)
-        torch.manual_seed(0)
-        self._configure(settings)
+        self.workload, self.path = workload, federation
+        self.federation = load_federation(federation)
+        self.random, self.held = random.Random(0), ExitStack()
+        self.configure(settings)
+
+    def configure(self, settings: TorchSettings) -> None:
+        """Starts again from the first weights. This process is number 0, and starts the others."""
+        self.held.close()
+        self.threads = self.held.enter_context(ThreadPoolExecutor(settings.processes))
+        arguments = self.workload, self.path, settings
+        starting = [
+            self.threads.submit(Worker, "pytorch_share", *arguments, number, environment={})
+            for number in range(1, settings.processes)
+        ]
+        self.own, self.rounds_done = pytorch_share.Side(*arguments, 0), 0
+        self.others = [self.held.enter_context(each.result()) for each in starting]
+        first = torch.cat([value.flatten() for value in self.own.client.shared()])
+        path = f"{self.held.enter_context(tempfile.TemporaryDirectory())}/weights"
+        np.memmap(path, np.float32, "w+", shape=(1 + settings.processes, len(first)))
+        self._in_all("attach", path)
+        self.own.rows[0] = first
 
     def version(self) -> str:
-        return f"PyTorch {torch.__version__} with {torch.get_num_threads()} threads"
-
-    def try_settings(self, settings: TorchSettings) -> float:
-        """Images a second in the best of three short trials, after one to warm up."""
-        self._configure(settings)
-        holding = self.federation.holdings[0][:128]
-        trials = []
-        for _ in range(4):
-            started = time.perf_counter()
-            _, seen = self.client.train(self.client.batches(holding), self.workload.lr)
-            trials.append(seen / (time.perf_counter() - started))
-        return max(trials[1:])
+        return f"PyTorch {torch.__version__}"
 
     def train_round(self) -> RoundResult:
-        holdings = self.random.sample(self.federation.holdings, self.workload.cohort)
-        return self._round([self.client.batches(holding) for holding in holdings])
+        return self.train_on(self.random.sample(self.federation.holdings, self.workload.cohort))
+
+    def train_on(self, holdings: list[np.ndarray]) -> RoundResult:
+        started = time.perf_counter()
+        return self._finish(self._in_all("train", holdings, self._lr()), len(holdings), started)
 
     def replay_round(self, clients: list[int], recorded: list[Batch]) -> RoundResult:
-        """Train on the other side's batches, less their padding."""
+        """Trains on the other side's batches, less their padding, in this process alone."""
         stream, batch_size, cohort = iter(recorded), self.workload.batch_size, []
         for client in clients:
             size = len(self.federation.holdings[client])
             real = [min(batch_size, size - start) for start in range(0, size, batch_size)]
             batches = zip(real * self.workload.epochs, stream, strict=False)
             cohort.append([tensors((x[:count], y[:count])) for count, (x, y) in batches])
-        return self._round(cohort)
+        started = time.perf_counter()
+        return self._finish([self.own.train_on(cohort, self._lr())], len(cohort), started)
 
     def weights(self) -> Weights:
-        return [to_flax(parameter.detach()) for parameter in self.client.model.parameters()]
+        return [view.detach().numpy() for view in pytorch_models.flax_views(self.own.client.model)]
 
-    def test_accuracy(self, *settings: int | bool) -> float:
-        return self.client.test_accuracy(*settings)
+    def test_accuracy(self) -> float:
+        return sum(self._in_all("count_correct")) / len(self.federation.test[1])
 
-    def _configure(self, settings: TorchSettings) -> None:
-        torch.compiler.reset()
-        self.client, self.rounds_done = Client(self.workload, self.federation, settings), 0
-
-    def _round(self, cohort: list[Iterable[Tensors]]) -> RoundResult:
-        started, shared = time.perf_counter(), self.client.shared()
+    def _lr(self) -> float:
         cuts = sum(self.rounds_done >= milestone for milestone in self.workload.lr_milestones)
-        server = [value.detach().clone() for value in shared]
-        total = [torch.zeros_like(value) for value in shared]
-        loss_sum, seen = 0.0, 0
-        for batches in cohort:
-            assign(shared, server)
-            loss, images = self.client.train(batches, self.workload.lr * 0.1**cuts)
-            loss_sum, seen = loss_sum + loss, seen + images
-            for summed, value in zip(total, shared, strict=True):
-                summed += value.detach()
-        assign(shared, [summed / len(cohort) for summed in total])
+        return self.workload.lr * 0.1**cuts
+
+    def _in_all(self, method: str, *arguments: Any) -> list[Any]:
+        """Calls a method of every process's share at the same time."""
+        calls = [self.threads.submit(other, method, *arguments) for other in self.others]
+        return [getattr(self.own, method)(*arguments), *(call.result() for call in calls)]
+
+    def _finish(self, shares: list[Trained], cohort: int, started: float) -> RoundResult:
+        self.own.rows[0] = self.own.rows[1:].sum(0) / cohort
+        self._in_all("load_server")
         self.rounds_done += 1
-        seconds = time.perf_counter() - started
-        return RoundResult(images=seen, seconds=seconds, train_loss=loss_sum / seen)
+        images = sum(share.images for share in shares)
+        return RoundResult(
+            images=images,
+            seconds=time.perf_counter() - started,
+            step_seconds=max(share.seconds for share in shares),
+            train_loss=sum(share.loss_sum for share in shares) / images,
+        )

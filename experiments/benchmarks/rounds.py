@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from sides import obstacle, save_federation, start_ours, start_peer
+from sides import obstacle, start_ours, start_peer
 from workload import TorchSettings, Weights, Workload, describe_machine, load_federation
 
 PARTS = ("agreement", "memory", "pn")
@@ -31,15 +31,15 @@ def agreement(workload: Workload) -> bool:
     print("\nAgreement, from the same weights and batches")
     gaps = []
     with ExitStack() as stack:
-        federation = save_federation(
-            workload, Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        )
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        federation = str(scratch / "federation.joblib")
         ours = stack.enter_context(start_ours(workload, started=False))
         ours("record_batches")
         ours("start")
+        ours("save_federation", federation)
         # Another order of sums shows what rounding does.
         peer, twin = (
-            stack.enter_context(start_peer("pytorch", workload, federation, settings))
+            stack.enter_context(start_peer("pytorch", workload, federation, settings, scratch))
             for settings in (
                 TorchSettings(),
                 TorchSettings(channels_last=True, piece=workload.pieces[-1]),

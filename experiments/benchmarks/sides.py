@@ -1,20 +1,22 @@
 """Starting each simulator in the surroundings that suit it."""
 
 import importlib.util
+import os
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 from worker import Worker
-from workload import TorchSettings, Workload
+from workload import TorchSettings, Workload, jax_on
 
 PACKAGES = {"pytorch": "torch", "pfl": "pfl", "flower": "flwr", "fedjax": "fedjax"}
 
 # Without these, glibc returns each large array to the system, and it must be faulted in again.
 _KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
-_JAX = {"JAX_PLATFORMS": "cpu"}
+_JAX = jax_on("cpu")
+# Several sides may compile at once, and each would start a compiler for every core.
+_FEW_COMPILERS = {"TORCHINDUCTOR_COMPILE_THREADS": "4"}
 # Ray contacts cloud metadata addresses and a public one, so Flower gets nothing but loopback.
 _LOOPBACK_UP = """
 import fcntl, os, socket, struct, sys
@@ -33,7 +35,7 @@ _QUIET_FLOWER = {
 
 
 def start_ours(workload: Workload, *, started: bool = True) -> Worker:
-    ours = Worker("ours", workload, environment=_JAX)
+    ours = Worker("ours", workload, environment=jax_on(workload.device))
     if started:
         ours("start")
     return ours
@@ -48,22 +50,27 @@ def start_earlier(workload: Workload, checkout: Path) -> Worker:
     return earlier
 
 
-def save_federation(workload: Workload, scratch: Path) -> str:
-    """Writes the file from which peers take our data, split and first weights. Returns its path."""
-    path = str(scratch / "federation.joblib")
-    with start_ours(replace(workload, norm=None)) as ours:
-        ours("save_federation", path)
-    return path
-
-
-def start_peer(name: str, workload: Workload, federation: str, settings: TorchSettings) -> Worker:
+def start_peer(
+    name: str, workload: Workload, federation: str, settings: TorchSettings, out: Path
+) -> Worker:
+    """Starts another simulator. What `torch.compile` makes is kept under `out`."""
     arguments = f"peer_{name}", workload, federation, settings
     if name != "flower":
-        return Worker(*arguments, environment=_KEEP_MEMORY | _JAX)
+        return Worker(*arguments, environment=_for_peers(out))
     home = Path(federation).parent
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    environment = _KEEP_MEMORY | _QUIET_FLOWER | {"HOME": str(home)}
+    environment = _for_peers(out) | _QUIET_FLOWER | {"HOME": str(home)}
     return Worker(*arguments, environment=environment, prefix=_ISOLATED)
+
+
+def start_pytorch_trials(workload: Workload, federation: str, out: Path) -> Worker:
+    arguments = workload, federation, TorchSettings(threads=1)
+    return Worker("pytorch_trials", *arguments, environment=_for_peers(out))
+
+
+def _for_peers(out: Path) -> dict[str, str]:
+    cache = {"TORCHINDUCTOR_CACHE_DIR": str(out.resolve() / "torch-cache")}
+    return _KEEP_MEMORY | _JAX | _FEW_COMPILERS | cache
 
 
 def obstacle(name: str, workload: Workload) -> str | None:
@@ -71,10 +78,21 @@ def obstacle(name: str, workload: Workload) -> str | None:
     if importlib.util.find_spec(PACKAGES[name]) is None:
         return 'it is not installed. Run: pip install -e ".[bench]"'
     if name == "fedjax" and workload.model not in ("convnet4", "cnn"):
-        return "its FedAvg carries no batch statistics."
+        return "it is set up only for convnet4 and many-clients."
     if name == "flower" and not _can_isolate():
         return "no network namespace can be made here, and Ray must not start outside one."
     return None
+
+
+def describe_device(device: str | None = None) -> str:
+    """Returns the name of a device, or of JAX's own choice. Another process asks, and frees it."""
+    program = [sys.executable, "-c", "import jax; print(jax.devices()[0].device_kind)"]
+    environment = os.environ | (jax_on(device) if device else {})
+    asked = subprocess.run(program, env=environment, capture_output=True, text=True)
+    name = asked.stdout.strip()
+    if asked.returncode or (device == "cuda" and name == "cpu"):
+        sys.exit(f"{asked.stderr[-1000:]}JAX finds no {device or 'working'} device.")
+    return name
 
 
 def _can_isolate() -> bool:

@@ -1,118 +1,71 @@
-"""FedAvg's rounds on CIFAR-10, on the CPU, beside PyTorch, pfl-research, Flower and FedJAX.
+"""FedAvg's rounds on CIFAR-10, on the CPU, beside PyTorch at its best and other simulators.
 
     pip install -e ".[bench]"
-    python experiments/benchmarks/speed.py --data-dir DIR
+    python experiments/benchmarks/speed.py --data-dir DIR --out DIR
 
-About 10 minutes a workload, on two idle Xeon cores. docs/benchmarks.md has the timings.
+It first makes the trials of choose.py, unless the folder has them. Each workload's figures then go
+to speed.json there, and a rerun passes over the workloads that the file has.
 """
 
 import argparse
-import itertools
-import statistics
 import sys
 import tempfile
-import time
-import timeit
-from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from sides import PACKAGES, obstacle, save_federation, start_earlier, start_ours, start_peer
-from worker import SideError, Worker
-from workload import (
-    TEST_IMAGES,
-    WORKLOADS,
-    TorchSettings,
-    Workload,
-    describe_machine,
-    load_federation,
-)
+import joblib
+from choose import best_settings
+from saved import Saved, code_checksum
+from sides import PACKAGES, obstacle, start_earlier, start_ours, start_peer
+from timing import Timed, has_learnt
+from workload import WORKLOADS, TorchSettings, describe_machine
 
 OURS, EARLIER = "ours", "earlier"
-LEARNT = 0.1 + 3 * (0.1 * 0.9 / TEST_IMAGES) ** 0.5  # three standard errors above chance
 
 
-def best_torch_settings(workload: Workload, federation: str, eager: bool) -> TorchSettings:
-    """Each layout and size of piece, then the best of them under `torch.compile`."""
-    speeds: dict[TorchSettings, float] = {}
-    with start_peer("pytorch", workload, federation, TorchSettings()) as peer:
-
-        def attempt(settings: TorchSettings) -> None:
-            try:
-                speeds[settings] = peer("try_settings", settings)
-                print(f"  {settings}: {speeds[settings]:.0f} images a second")
-            except SideError as error:  # torch.compile needs a C++ compiler, for one.
-                print(f"  {settings} failed: {str(error).strip().splitlines()[-1]}")
-
-        for channels_last, piece in itertools.product((False, True), workload.pieces):
-            attempt(TorchSettings(channels_last=channels_last, piece=piece))
-        if not eager:
-            attempt(replace(max(speeds, key=speeds.__getitem__), compiled=True))
-    return max(speeds, key=speeds.__getitem__)
-
-
-def compare(
-    workload: Workload, peers: Sequence[str], rounds: int, eager: bool, earlier: Path | None
-) -> list[str]:
-    """Prints the table, and returns the sides that did not learn."""
+def compare(name: str, flags: argparse.Namespace) -> dict[str, Any]:
+    """Times every side on one workload. They take turns, round by round."""
+    cores = joblib.cpu_count()
+    workload = replace(WORKLOADS[name], data_dir=flags.data_dir).filling(cores)
+    obstacles = {peer: obstacle(peer, workload) for peer in flags.peers}
+    peers = [peer for peer, reason in obstacles.items() if reason is None]
+    for peer in obstacles.keys() - peers:
+        print(f"  Without {peer}: {obstacles[peer]}")
+    settings = TorchSettings()
+    if set(peers) - {"fedjax"}:
+        settings = best_settings(name, flags.out, flags.eager, cores)
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        federation = save_federation(workload, scratch)
-        on_torch = set(peers) - {"fedjax"}
-        settings = best_torch_settings(workload, federation, eager) if on_torch else TorchSettings()
-        sides, first_seconds = {}, {}
-        starts = {OURS: partial(start_ours, workload)}
-        starts |= {EARLIER: partial(start_earlier, workload, earlier)} if earlier else {}
-        starts |= {
-            name: partial(start_peer, name, workload, federation, settings) for name in peers
-        }
-        for name, start in starts.items():
-            started = time.perf_counter()
-            sides[name] = stack.enter_context(start())
-            sides[name]("train_round")
-            first_seconds[name] = time.perf_counter() - started
-        speeds: dict[str, list[float]] = {name: [] for name in sides}
-        for round in range(1, rounds + 1):
-            for name, side in sides.items():
-                speeds[name].append(side("train_round").speed)
-            print(f"  round {round}:", ", ".join(f"{n} {s[-1]:.0f}" for n, s in speeds.items()))
-        peaks = {name: side.peak_gigabytes() for name, side in sides.items()}
-        accuracies = {name: side("test_accuracy") for name, side in sides.items()}
-        rate, medians = (
-            sides[OURS]("product_rate"),
-            {n: statistics.median(s) for n, s in speeds.items()},
+        federation = f"{stack.enter_context(tempfile.TemporaryDirectory())}/federation.joblib"
+        sides = {OURS: stack.enter_context(Timed(partial(start_ours, workload)))}
+        sides[OURS].side("save_federation", federation)
+        starts = {EARLIER: partial(start_earlier, workload, flags.earlier)} if flags.earlier else {}
+        for peer in peers:
+            starts[peer] = partial(start_peer, peer, workload, federation, settings, flags.out)
+        sides |= {label: stack.enter_context(Timed(start)) for label, start in starts.items()}
+        for _ in range(flags.rounds):
+            for timed in sides.values():
+                timed.train()
+        figures = {label: timed.figures() for label, timed in sides.items()}
+        for label, timed in sides.items():
+            figures[label]["accuracy"] = timed.accuracy()
+            if label in (OURS, "pytorch"):
+                figures[label]["test_speed"] = timed.test_speed()
+    return {"cohort": workload.cohort, "pytorch_settings": settings.describe(), "sides": figures}
+
+
+def show(result: dict[str, Any]) -> None:
+    print(f"  PyTorch's settings: {result['pytorch_settings']}")
+    for label, side in result["sides"].items():
+        lead = result["sides"][OURS]["speed"] / side["speed"]
+        testing = f", testing {side['test_speed']:,.0f}" if "test_speed" in side else ""
+        print(
+            f"  {label:<8} {side['speed']:>7,.0f} images a second (our lead {lead:.2f}){testing}, "
+            f"first round {side['first_round_seconds']:.0f} s, {side['peak_gigabytes']:.2f} GB, "
+            f"accuracy {side['accuracy']:.1%}"
         )
-        operations = 3 * load_federation(federation).operations
-        print(f"  A matrix product reaches {rate / 1e9:.0f} GFLOP/s.")
-        print("| Side | Images/s | Our lead | First round | Peak GB | Share of that | Accuracy |")
-        for name, side in sides.items():
-            label = f"The checkout {earlier}" if name == EARLIER else side("version")
-            print(
-                f"| {label} | {medians[name]:.0f} | {medians[OURS] / medians[name]:.2f} "
-                f"| {first_seconds[name]:.0f} s | {peaks[name]:.2f} "
-                f"| {medians[name] * operations / rate:.0%} | {accuracies[name]:.1%} |"
-            )
-        if "pytorch" in sides:
-            compare_evaluation(sides[OURS], sides["pytorch"], settings)
-    return [name for name, accuracy in accuracies.items() if not accuracy > LEARNT]
-
-
-def compare_evaluation(ours: Worker, pytorch: Worker, settings: TorchSettings) -> None:
-    def seconds(test: Callable[[], float]) -> float:
-        return timeit.timeit(test, number=1)
-
-    tests = [partial(pytorch, "test_accuracy", size) for size in (10, 50)]
-    if settings.compiled:
-        tests.append(partial(pytorch, "test_accuracy", min(tests, key=seconds).args[1], True))
-        tests[-1]()
-    pair = partial(ours, "test_accuracy"), min(tests, key=seconds)
-    trials = [[TEST_IMAGES / seconds(test) for test in pair] for _ in range(3)]
-    our, their = map(statistics.median, zip(*trials, strict=True))
-    print(
-        f"  Evaluation: {our:.0f} images a second against PyTorch's {their:.0f}: {our / their:.2f}"
-    )
 
 
 def main() -> None:
@@ -120,9 +73,10 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--data-dir", help="holds cifar-10-batches-bin; default: download")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:4])
-    parser.add_argument("--peers", nargs="*", choices=PACKAGES, default=list(PACKAGES))
-    parser.add_argument("--rounds", type=int, default=5, help="timed rounds on each side")
+    parser.add_argument("--out", type=Path, default=Path("runs/speed"), help="for the results")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--peers", nargs="*", choices=PACKAGES, default=["pytorch"])
+    parser.add_argument("--rounds", type=int, default=3, help="timed rounds on each side")
     parser.add_argument("--eager", action="store_true", help="do not try torch.compile: quicker")
     parser.add_argument("--earlier", type=Path, help="a checkout of another version, to time too")
     flags = parser.parse_args()
@@ -131,20 +85,24 @@ def main() -> None:
     if flags.rounds < 3:
         parser.error("--rounds must be at least 3, for a median.")
     sys.stdout.reconfigure(line_buffering=True)
+    saved = Saved(
+        flags.out / "speed.json",
+        machine=describe_machine(),
+        code=code_checksum(),
+        peers=sorted(flags.peers) + ([EARLIER] if flags.earlier else []),
+        rounds=flags.rounds,
+        eager=flags.eager,
+    )
     print(describe_machine())
-    failures = []
+    unlearnt = []
     for name in flags.workloads:
-        print(f"\n{name}")
-        workload, peers = replace(WORKLOADS[name], data_dir=flags.data_dir), []
-        for peer in flags.peers:
-            if reason := obstacle(peer, workload):
-                print(f"  Without {peer}: {reason}")
-            else:
-                peers.append(peer)
-        unlearnt = compare(workload, peers, flags.rounds, flags.eager, flags.earlier)
-        failures += [f"{side} on {name}" for side in unlearnt]
-    if failures:
-        sys.exit(f"These did not learn, so their speed means nothing: {', '.join(failures)}.")
+        print(name)
+        result = saved.get(name, partial(compare, name, flags))
+        show(result)
+        sides = result["sides"]
+        unlearnt += [f"{label} on {name}" for label in sides if not has_learnt(sides[label])]
+    if unlearnt:
+        sys.exit(f"These did not learn, so their speed means nothing: {', '.join(unlearnt)}.")
 
 
 if __name__ == "__main__":

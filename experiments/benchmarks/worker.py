@@ -6,6 +6,7 @@ import subprocess
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
@@ -40,7 +41,11 @@ class Worker:
                 env=os.environ | environment,
                 pass_fds=[theirs.fileno()],
             )
-        self._ask(arguments)
+        try:
+            self._ask(arguments)
+        except BaseException:
+            self._kill()
+            raise
 
     def __call__(self, method: str, *arguments: Any) -> Any:
         return self._ask((method, arguments))
@@ -53,19 +58,32 @@ class Worker:
     def __enter__(self) -> "Worker":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if error:  # It may be in the middle of a long compilation.
+            self._kill()
         self._connection.close()
         self._process.wait()
 
+    def _kill(self) -> None:
+        if self._process.poll() is None:
+            kill_descendants(self._process.pid)
+            self._process.kill()
+
     def _ask(self, request: Any) -> Any:
-        self._connection.send(request)
         try:
+            self._connection.send(request)
             reply = self._connection.recv()
-        except EOFError:
+        except (EOFError, ConnectionError):
             raise SideError("The side's process ended. Its message is above.") from None
         if isinstance(reply, SideError):
             raise reply
         return reply
+
+
+def kill_descendants(pid: int) -> None:
+    for process in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def _answer(connection: Connection, side: Any) -> None:

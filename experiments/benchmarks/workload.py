@@ -1,10 +1,10 @@
 """What every side of a benchmark is given. Imports neither JAX nor PyTorch."""
 
-import os
+import math
 import platform
 import re
 import resource
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import joblib
@@ -14,7 +14,7 @@ import numpy as np
 Weights = list[np.ndarray]
 Batch = tuple[np.ndarray, np.ndarray]  # uint8 images [n, 32, 32, 3], and labels
 
-TEST_IMAGES = 2000
+TEST_IMAGES = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,9 +23,12 @@ class Workload:
 
     model: str
     act: str = "relu"
+    dataset: str = "cifar10"  # or a file of images of the same shape
     data_dir: str | None = None
+    device: str = "cpu"  # or "cuda"
+    precision: str = "float32"
     width: int | None = None
-    norm: str | None = None  # A peer always has the model's own.
+    norm: str | None = None  # A peer has BatchNorm in place of PN.
     clients: int = 100
     cohort: int = 2
     partition: str = "iid"  # It costs what any other does, and shows learning within a few rounds.
@@ -40,13 +43,20 @@ class Workload:
     @property
     def pieces(self) -> tuple[int, ...]:
         """The sizes in which PyTorch may take a batch. BatchNorm needs it whole."""
-        return (self.batch_size, 16) if self.model == "convnet4" else (self.batch_size,)
+        if self.model in ("convnet4", "lenet", "transformer"):
+            return self.batch_size, 16
+        return (self.batch_size,)
+
+    def filling(self, cores: int) -> "Workload":
+        """Returns this workload with the next cohort that gives each core as many clients."""
+        cohort = cores * math.ceil(self.cohort / cores)
+        return replace(self, cohort=cohort, clients=max(self.clients, cohort))
 
 
 WORKLOADS = {
     "convnet4": Workload(model="convnet4", act="tanh"),
     "resnet20": Workload(model="resnet20"),
-    "mobilenetv2": Workload(model="mobilenetv2"),
+    "mobilenetv2": Workload(model="mobilenetv2", epochs=2),  # It is slow to start learning.
     "resnet18-gn": Workload(model="resnet18", norm="gn", batch_size=20),
     "mlp": Workload(model="mlp", cohort=20, batch_size=10),
     "lenet": Workload(model="lenet", cohort=20),
@@ -71,9 +81,21 @@ WORKLOADS = {
 
 @dataclass(frozen=True, kw_only=True)
 class TorchSettings:
+    processes: int = 1  # which share the cohort's clients
+    threads: int | None = None  # of each process. None leaves them to PyTorch.
     channels_last: bool = False
-    compiled: bool = False
     piece: int | None = None  # A batch's gradient is summed over pieces of this size.
+    fused_sgd: bool = True  # False is `foreach`.
+    compiled: bool = False
+    graphs: bool = False  # whether a whole step is replayed as a CUDA graph
+    stacked: int = 1  # clients side by side, under `torch.func.vmap`
+    test_batch_size: int = 50
+    test_compiled: bool = False
+
+    def describe(self) -> str:
+        """Returns the settings that differ from the defaults."""
+        changed = asdict(self).items() - asdict(TorchSettings()).items()
+        return " ".join(f"{name}={value}" for name, value in sorted(changed)) or "the defaults"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,9 +107,7 @@ class Federation:
     holdings: list[np.ndarray]
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
-    width: int
-    weights: Weights
-    operations: int  # of one image's forward pass, as if convolutions were direct
+    weights: Weights | None  # None leaves them to the peer.
 
 
 def load_federation(path: str) -> Federation:
@@ -101,10 +121,18 @@ class RoundResult:
     seconds: float
     clients: list[int] | None = None
     train_loss: float | None = None
+    step_seconds: float | None = None  # of the bare steps, where a side tells them apart
 
     @property
     def speed(self) -> float:
-        return self.images / self.seconds
+        return self.images / (self.step_seconds or self.seconds)
+
+
+def jax_on(device: str) -> dict[str, str]:
+    """Returns the environment that holds JAX to one device, whose memory other sides share."""
+    if device == "cpu":
+        return {"JAX_PLATFORMS": "cpu"}
+    return {"JAX_PLATFORMS": "cuda,cpu", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
 def peak_gigabytes() -> float:
@@ -118,4 +146,4 @@ def describe_machine() -> str:
     info = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     processor = found[1] if found else platform.processor()
-    return f"{processor}, {os.cpu_count()} cores, Python {platform.python_version()}"
+    return f"{processor}, {joblib.cpu_count()} cores, Python {platform.python_version()}"

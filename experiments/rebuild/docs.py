@@ -12,6 +12,7 @@ from experiments.rebuild import (
     noise,
     normalizations,
     short_studies,
+    speed,
     stages,
     verdicts,
 )
@@ -23,6 +24,7 @@ _TABLES = {
     "full-size-starts": full_size.starts,
     "full-size-devices": full_size.devices,
     "simulated-verdicts": verdicts.simulated,
+    "speed-cpu": speed.beside_pytorch,
     "bench-h100": bench.speeds,
     "activation-claims": activations.claims,
     "slow-training": activations.slow_training,

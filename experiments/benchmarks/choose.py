@@ -1,0 +1,111 @@
+"""Finds PyTorch's best settings for each workload on this CPU, and keeps them for speed.py.
+
+    python experiments/benchmarks/choose.py --out DIR
+
+It needs no data. Trials on one core choose the memory format, the pieces of a batch, the form of
+SGD, `torch.compile` and the batches for testing. Trials on all cores then choose between a process
+on each core and one process with a thread on each. Each trial is saved, so a rerun goes on.
+"""
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+
+import images
+import joblib
+from saved import Saved
+from sides import obstacle, start_pytorch_trials
+from worker import SideError, Worker
+from workload import WORKLOADS, TorchSettings, describe_machine
+
+_TEST_BATCH_SIZES = 10, 50, 250
+_ONE_CORE = TorchSettings(threads=1)
+
+
+class Trials(ExitStack):
+    """The trials of one workload. Their process starts only if one of them is not saved yet."""
+
+    def __init__(self, name: str, out: Path) -> None:
+        super().__init__()
+        self.name, self.workload, self.out = name, replace(WORKLOADS[name], epochs=1), out
+        self.saved = Saved(out / "trials.json", machine=describe_machine(), torch=version("torch"))
+
+    def best(self, kind: str, candidates: Iterable[TorchSettings]) -> TorchSettings:
+        return max(candidates, key=lambda settings: self.speed(kind, settings))
+
+    def speed(self, kind: str, settings: TorchSettings) -> float:
+        label = f"{self.name}, {kind}: {settings.describe()}"
+
+        def measure() -> float:
+            try:
+                speed = self._worker(f"try_{kind}", settings)
+            except SideError as error:  # A lost trial would make PyTorch look slower than it is.
+                sys.exit(f"{error}\nThis trial failed: {label}. --eager leaves out torch.compile.")
+            print(f"  {label}: {speed:,.0f} images a second", flush=True)
+            return round(speed, 1)
+
+        return self.saved.get(label, measure)
+
+    @cached_property
+    def _worker(self) -> Worker:
+        path = f"{self.enter_context(tempfile.TemporaryDirectory())}/federation.joblib"
+        train = images.made_up(images.TRAIN_IMAGES // self.workload.clients, 1)
+        images.write_federation(path, train, images.made_up(max(_TEST_BATCH_SIZES), 2), clients=1)
+        return self.enter_context(start_pytorch_trials(self.workload, path, self.out))
+
+
+def on_one_core(trials: Trials, eager: bool) -> TorchSettings:
+    layouts = [replace(_ONE_CORE, channels_last=each) for each in (False, True)]
+    best = trials.best("training", layouts)
+    pieces = [replace(best, piece=each) for each in trials.workload.pieces[1:]]
+    best = trials.best("training", [best, *pieces])
+    best = trials.best("training", [best, replace(best, fused_sgd=False)])
+    if not eager:
+        # Compiled code makes fewer passes over memory, so it may do better without pieces.
+        compiled = [replace(best, compiled=True, piece=piece) for piece in (None, best.piece)]
+        best = trials.best("training", [best, *compiled])
+    best = trials.best("testing", [replace(best, test_batch_size=n) for n in _TEST_BATCH_SIZES])
+    return best if eager else trials.best("testing", [best, replace(best, test_compiled=True)])
+
+
+def best_settings(name: str, out: Path, eager: bool, cores: int) -> TorchSettings:
+    with Trials(name, out) as trials:
+        best = on_one_core(trials, eager)
+        if cores == 1:
+            return best
+        # These two are eager, since compiled code is made for one number of threads.
+        plain = replace(best, compiled=False, test_compiled=False, test_batch_size=50)
+        spread = trials.best(
+            "training", [replace(plain, processes=cores), replace(plain, threads=cores)]
+        )
+        return replace(best, processes=spread.processes, threads=spread.threads)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--out", type=Path, required=True, help="the folder that speed.py gets")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--eager", action="store_true", help="do not try torch.compile: quicker")
+    parser.add_argument(
+        "--one-core", action="store_true", help="stop before the trials that need an idle machine"
+    )
+    flags = parser.parse_args()
+    if reason := obstacle("pytorch", WORKLOADS["mlp"]):
+        parser.error(f"This needs PyTorch, and {reason}")
+    for name in flags.workloads:
+        cores = 1 if flags.one_core else joblib.cpu_count()
+        print(
+            f"{name}: {best_settings(name, flags.out, flags.eager, cores).describe()}", flush=True
+        )
+
+
+if __name__ == "__main__":
+    main()

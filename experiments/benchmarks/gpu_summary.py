@@ -27,7 +27,8 @@ def summary(
             yield (
                 f"{name}: {speeds[OURS]:,.0f} images a second, {over_loop[name]:.1f} times "
                 f"PyTorch's loop and {over_best[name]:.2f} times its best ({best}). "
-                f"Our first round ended after {sides[OURS]['first_round_seconds']:.0f} s."
+                f"Our first round ended after {sides[OURS]['first_round_seconds']:.0f} s, "
+                "while other sides were starting."
             )
         for side, found in sides.items():
             if "error" in found:

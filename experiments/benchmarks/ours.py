@@ -4,7 +4,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import flax_models
@@ -22,6 +22,7 @@ from fedjax_act.data.clients import holdings_of
 from fedjax_act.federated.loss import Variables
 from fedjax_act.nn.kernels.build import uses_kernels
 from fedjax_act.training.compiled import CompiledRound
+from fedjax_act.training.device import visible_mesh
 from fedjax_act.training.experiment import build_experiment
 from fedjax_act.training.tuning import compiler_options
 
@@ -55,7 +56,7 @@ class Side:
         dataset = fa.load_dataset(workload.dataset, data_dir=workload.data_dir)
         test = {name: array[:TEST_IMAGES] for name, array in dataset.test.items()}
         dataset = replace(dataset, test=test)
-        self.experiment = build_experiment(config, dataset)
+        self.experiment = build_experiment(config, dataset, visible_mesh())
 
     def start(self) -> None:
         self.compiled = CompiledRound(self.experiment)
@@ -109,14 +110,23 @@ class Side:
         )
 
     def test_accuracy(self) -> float:
-        return float(self._evaluate(self.state.variables, self.experiment.dataset.test)["accuracy"])
+        return float(self._accuracy(self.state.variables, self._test_set))
 
     @cached_property
-    def _evaluate(self) -> Callable[..., dict[str, jax.Array]]:
+    def _test_set(self) -> dict[str, jax.Array]:
+        return jax.device_put(dict(self.experiment.dataset.test))
+
+    @cached_property
+    def _accuracy(self) -> Callable[..., jax.Array]:
         # Not `CompiledRound.test`, which under PN also passes training images, for the residuals.
         model = self.experiment.model(self.inputs.hyperparameters)
-        evaluate = partial(fa.evaluate, model, batch_size=self.experiment.tuning.eval_batch_size)
-        return jax.jit(evaluate, compiler_options=compiler_options())
+        batch_size = self.experiment.tuning.eval_batch_size
+
+        def accuracy(variables: Variables, data: dict[str, jax.Array]) -> jax.Array:
+            # The other metrics stay unused, so the host computes no AUC and no F1.
+            return fa.evaluate(model, variables, data, batch_size=batch_size)["accuracy"]
+
+        return jax.jit(accuracy, compiler_options=compiler_options())
 
     def profile(self) -> dict[str, Any]:
         """Trains one more round, and returns where its time went."""

@@ -21,6 +21,7 @@ from choose import best_settings
 from saved import Saved, code_checksum
 from sides import PACKAGES, obstacle, start_earlier, start_ours, start_peer
 from timing import Timed, has_learnt
+from worker import SideError
 from workload import WORKLOADS, TorchSettings, describe_machine
 
 OURS, EARLIER = "ours", "earlier"
@@ -94,15 +95,21 @@ def main() -> None:
         eager=flags.eager,
     )
     print(describe_machine())
-    unlearnt = []
+    faults = []
     for name in flags.workloads:
         print(name)
-        result = saved.get(name, partial(compare, name, flags))
+        try:
+            result = saved.get(name, partial(compare, name, flags))
+        except SideError as error:  # The other workloads are still worth their time.
+            print(error, file=sys.stderr)
+            faults.append(f"A side failed on {name}, so nothing of it is saved.")
+            continue
         show(result)
-        sides = result["sides"]
-        unlearnt += [f"{label} on {name}" for label in sides if not has_learnt(sides[label])]
-    if unlearnt:
-        sys.exit(f"These did not learn, so their speed means nothing: {', '.join(unlearnt)}.")
+        for label, figures in result["sides"].items():
+            if not has_learnt(figures):
+                faults.append(f"On {name}, {label} did not learn, so its speed means nothing.")
+    if faults:
+        sys.exit("\n".join(faults))
 
 
 if __name__ == "__main__":

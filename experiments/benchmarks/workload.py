@@ -132,7 +132,11 @@ def jax_on(device: str) -> dict[str, str]:
     """Returns the environment that holds JAX to one device, whose memory other sides share."""
     if device == "cpu":
         return {"JAX_PLATFORMS": "cpu"}
-    return {"JAX_PLATFORMS": "cuda,cpu", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    return {
+        "JAX_PLATFORMS": "cuda,cpu",
+        "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
 
 
 def peak_gigabytes() -> float:

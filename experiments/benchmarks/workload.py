@@ -1,6 +1,7 @@
 """What every side of a benchmark is given. Imports neither JAX nor PyTorch."""
 
 import math
+import os
 import platform
 import re
 import resource

@@ -14,6 +14,8 @@ from fedjax_act.errors import InputError
 
 PyTree: TypeAlias = Any
 
+_SMALL_LEAF = 16384  # values. Copying so few costs less than an operation of their own.
+
 
 def take_rows(tree: PyTree, rows: ArrayLike) -> PyTree:
     """Returns these rows of each leaf. A leaf that is no array may have its own `take_rows`."""
@@ -36,7 +38,16 @@ def count_rows(name: str, tree: PyTree) -> int:
 
 
 def all_finite(tree: PyTree) -> jax.Array:
-    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+    """Returns whether every value is finite, in a form that XLA compiles quickly."""
+    leaves = [jnp.ravel(leaf) for leaf in jax.tree.leaves(tree)]
+    small = [leaf for leaf in leaves if leaf.size <= _SMALL_LEAF]
+    arrays = [leaf for leaf in leaves if leaf.size > _SMALL_LEAF]
+    if small:
+        arrays.append(jnp.concatenate(small))
+    failures = jnp.array([~jnp.isfinite(array).all() for array in arrays]).sum(dtype=jnp.float32)
+    # XLA copies cheap operations into each reader, so every leaf that is selected by the result
+    # would get all of this again. It does not copy a root.
+    return jnp.sqrt(failures) == 0
 
 
 def leaf_paths(tree: PyTree) -> list[tuple[str, ...]]:

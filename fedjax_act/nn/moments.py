@@ -23,7 +23,9 @@ def over_real_samples(means: jax.Array, mask: jax.Array | None) -> jax.Array:
     """Averages [samples, channels] over the samples that are not padding."""
     if mask is None:
         return means.mean(axis=0)
-    return means.sum(axis=0, where=mask[:, None]) / jnp.maximum(mask.sum(), 1)
+    # All layers share this one division. XLA would compile each of theirs as an operation apart.
+    share = 1 / jnp.maximum(mask.sum(dtype=means.dtype), 1)
+    return means.sum(axis=0, where=mask[:, None]) * share
 
 
 def mask_by_value(mask: jax.Array | None, x: jax.Array) -> jax.Array | None:

@@ -147,7 +147,8 @@ def normalization(name: str) -> Norm | None:
 
 def _moments(x: jax.Array, pool: Callable[[jax.Array], jax.Array]) -> tuple[jax.Array, jax.Array]:
     mean, square = map(pool, channel_moments(x))
-    return mean, jnp.maximum(square - mean**2, 0)
+    variance = square - mean**2
+    return mean, jnp.where(variance < 0, 0, variance)
 
 
 def _normalize(layer: nn.Module, x: jax.Array, mean: jax.Array, variance: jax.Array) -> jax.Array:

@@ -1,97 +1,100 @@
 """A functional JAX simulator for federated learning. Only the names in `__all__` are public."""
 
-from fedjax_act.analysis.distance import weight_distances
-from fedjax_act.analysis.features import feature_distribution, layer_outputs
-from fedjax_act.analysis.landscape import landscape_directions, loss_landscape
-from fedjax_act.analysis.similarity import cka, layer_cka
-from fedjax_act.data.augment import crop_and_flip
-from fedjax_act.data.clients import Clients, Cohort
-from fedjax_act.data.dataset import Dataset
-from fedjax_act.data.partitions.by_class import class_dirichlet_split
-from fedjax_act.data.partitions.by_client import dirichlet_split
-from fedjax_act.data.partitions.few_classes import few_classes_split
-from fedjax_act.data.partitions.natural import natural_split
-from fedjax_act.data.partitions.shards import shard_split
-from fedjax_act.data.partitions.unskewed import iid_split, quantity_split
-from fedjax_act.data.sources.registry import load_dataset
-from fedjax_act.errors import InputError
-from fedjax_act.federated.accounting import epsilon_spent, noise_for_budget
-from fedjax_act.federated.algorithms.fedavg import fedavg
-from fedjax_act.federated.algorithms.fedbn import FedBN, fedbn
-from fedjax_act.federated.algorithms.feddyn import FedDyn
-from fedjax_act.federated.algorithms.fedexp import FedExP
-from fedjax_act.federated.algorithms.fedlc import FedLC
-from fedjax_act.federated.algorithms.fednova import FedNova, fednova
-from fedjax_act.federated.algorithms.fedopt import server_adam, server_yogi
-from fedjax_act.federated.algorithms.fedper import FedPer
-from fedjax_act.federated.algorithms.fedprox import FedProx, fedprox
-from fedjax_act.federated.algorithms.fedsam import FedSAM
-from fedjax_act.federated.algorithms.qfedavg import QFedAvg
-from fedjax_act.federated.algorithms.scaffold import Scaffold, scaffold
-from fedjax_act.federated.calibration import calibrate
-from fedjax_act.federated.constraints import Constraints
-from fedjax_act.federated.federate import federate
-from fedjax_act.federated.loss import LossOutput
-from fedjax_act.federated.rule import Reply, Rule, Tally, Visit
-from fedjax_act.federated.selection import poisson_sample, sample
-from fedjax_act.federated.state import Algorithm, RoundInfo, State
-from fedjax_act.federated.transforms.attacks import (
-    alie,
-    draw_attackers,
-    label_flip,
-    mimic,
-    noise_attack,
-    sign_flip,
-)
-from fedjax_act.federated.transforms.compression import error_feedback, quantize, sign, top_k
-from fedjax_act.federated.transforms.privacy import Privacy, add_noise, clip
-from fedjax_act.federated.transforms.robust import (
-    bucketed,
-    centered_clip,
-    geometric_median,
-    krum,
-    median,
-    multi_krum,
-    trimmed_mean,
-)
-from fedjax_act.federated.transforms.transform import (
-    Aggregator,
-    Attack,
-    Context,
-    Stack,
-    Transform,
-    chain,
-)
-from fedjax_act.nn.activations import activation
-from fedjax_act.nn.adapter import initialize
-from fedjax_act.nn.inputs import Standardized
-from fedjax_act.nn.kernels.fusion import accelerated
-from fedjax_act.nn.layers import Conv, max_pool
-from fedjax_act.nn.models.convnet import ConvNet
-from fedjax_act.nn.models.lenet import LeNet
-from fedjax_act.nn.models.linear import Linear
-from fedjax_act.nn.models.mlp import MLP
-from fedjax_act.nn.models.mobilenet import MobileNetV2
-from fedjax_act.nn.models.resnet import ResNet
-from fedjax_act.nn.models.resnet18 import ResNet18
-from fedjax_act.nn.models.vgg import VGG16
-from fedjax_act.nn.nnx import with_variables
-from fedjax_act.nn.norms import BatchNorm, normalization
-from fedjax_act.nn.population import PopulationNorm, decay_mask, population_optimizer
-from fedjax_act.nn.standardized_weights import WeightStandardized
-from fedjax_act.report.writing import write_report
-from fedjax_act.storage.loading import SavedRun, SavedRuns, load_run, load_runs
-from fedjax_act.sweep.launch import run_sweep
-from fedjax_act.tasks.classification import Classification, classifier
-from fedjax_act.tasks.evaluation import evaluate, residuals
-from fedjax_act.tasks.objective import task_loss
-from fedjax_act.tasks.task import Metric, Task
-from fedjax_act.training.callbacks import Callback, Progress
-from fedjax_act.training.launch import run
-from fedjax_act.training.trackers.mlflow import MLflow
-from fedjax_act.training.trackers.tensorboard import TensorBoard
-from fedjax_act.training.trackers.wandb import WeightsAndBiases
+from fedjax_act.garbage import collection_paused
 from fedjax_act.version import __version__
+
+with collection_paused():
+    from fedjax_act.analysis.distance import weight_distances
+    from fedjax_act.analysis.features import feature_distribution, layer_outputs
+    from fedjax_act.analysis.landscape import landscape_directions, loss_landscape
+    from fedjax_act.analysis.similarity import cka, layer_cka
+    from fedjax_act.data.augment import crop_and_flip
+    from fedjax_act.data.clients import Clients, Cohort
+    from fedjax_act.data.dataset import Dataset
+    from fedjax_act.data.partitions.by_class import class_dirichlet_split
+    from fedjax_act.data.partitions.by_client import dirichlet_split
+    from fedjax_act.data.partitions.few_classes import few_classes_split
+    from fedjax_act.data.partitions.natural import natural_split
+    from fedjax_act.data.partitions.shards import shard_split
+    from fedjax_act.data.partitions.unskewed import iid_split, quantity_split
+    from fedjax_act.data.sources.registry import load_dataset
+    from fedjax_act.errors import InputError
+    from fedjax_act.federated.accounting import epsilon_spent, noise_for_budget
+    from fedjax_act.federated.algorithms.fedavg import fedavg
+    from fedjax_act.federated.algorithms.fedbn import FedBN, fedbn
+    from fedjax_act.federated.algorithms.feddyn import FedDyn
+    from fedjax_act.federated.algorithms.fedexp import FedExP
+    from fedjax_act.federated.algorithms.fedlc import FedLC
+    from fedjax_act.federated.algorithms.fednova import FedNova, fednova
+    from fedjax_act.federated.algorithms.fedopt import server_adam, server_yogi
+    from fedjax_act.federated.algorithms.fedper import FedPer
+    from fedjax_act.federated.algorithms.fedprox import FedProx, fedprox
+    from fedjax_act.federated.algorithms.fedsam import FedSAM
+    from fedjax_act.federated.algorithms.qfedavg import QFedAvg
+    from fedjax_act.federated.algorithms.scaffold import Scaffold, scaffold
+    from fedjax_act.federated.calibration import calibrate
+    from fedjax_act.federated.constraints import Constraints
+    from fedjax_act.federated.federate import federate
+    from fedjax_act.federated.loss import LossOutput
+    from fedjax_act.federated.rule import Reply, Rule, Tally, Visit
+    from fedjax_act.federated.selection import poisson_sample, sample
+    from fedjax_act.federated.state import Algorithm, RoundInfo, State
+    from fedjax_act.federated.transforms.attacks import (
+        alie,
+        draw_attackers,
+        label_flip,
+        mimic,
+        noise_attack,
+        sign_flip,
+    )
+    from fedjax_act.federated.transforms.compression import error_feedback, quantize, sign, top_k
+    from fedjax_act.federated.transforms.privacy import Privacy, add_noise, clip
+    from fedjax_act.federated.transforms.robust import (
+        bucketed,
+        centered_clip,
+        geometric_median,
+        krum,
+        median,
+        multi_krum,
+        trimmed_mean,
+    )
+    from fedjax_act.federated.transforms.transform import (
+        Aggregator,
+        Attack,
+        Context,
+        Stack,
+        Transform,
+        chain,
+    )
+    from fedjax_act.nn.activations import activation
+    from fedjax_act.nn.adapter import initialize
+    from fedjax_act.nn.inputs import Standardized
+    from fedjax_act.nn.kernels.fusion import accelerated
+    from fedjax_act.nn.layers import Conv, max_pool
+    from fedjax_act.nn.models.convnet import ConvNet
+    from fedjax_act.nn.models.lenet import LeNet
+    from fedjax_act.nn.models.linear import Linear
+    from fedjax_act.nn.models.mlp import MLP
+    from fedjax_act.nn.models.mobilenet import MobileNetV2
+    from fedjax_act.nn.models.resnet import ResNet
+    from fedjax_act.nn.models.resnet18 import ResNet18
+    from fedjax_act.nn.models.vgg import VGG16
+    from fedjax_act.nn.nnx import with_variables
+    from fedjax_act.nn.norms import BatchNorm, normalization
+    from fedjax_act.nn.population import PopulationNorm, decay_mask, population_optimizer
+    from fedjax_act.nn.standardized_weights import WeightStandardized
+    from fedjax_act.report.writing import write_report
+    from fedjax_act.storage.loading import SavedRun, SavedRuns, load_run, load_runs
+    from fedjax_act.sweep.launch import run_sweep
+    from fedjax_act.tasks.classification import Classification, classifier
+    from fedjax_act.tasks.evaluation import evaluate, residuals
+    from fedjax_act.tasks.objective import task_loss
+    from fedjax_act.tasks.task import Metric, Task
+    from fedjax_act.training.callbacks import Callback, Progress
+    from fedjax_act.training.launch import run
+    from fedjax_act.training.trackers.mlflow import MLflow
+    from fedjax_act.training.trackers.tensorboard import TensorBoard
+    from fedjax_act.training.trackers.wandb import WeightsAndBiases
 
 __all__ = [
     "MLP",

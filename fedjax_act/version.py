@@ -1,11 +1,13 @@
 """The versions of the package and of its libraries, which a run records."""
 
 import platform
+import time
 from collections.abc import Sequence
 from functools import cache
 from importlib import metadata
 
 __version__ = "0.3.0"
+IMPORTED_AT = time.time() - 1  # with a margin, since file systems keep coarser times
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy", "orbax-checkpoint")
 _DECISIVE = ("fedjax_act", "jax", "flax", "optax")  # They compute the numbers.

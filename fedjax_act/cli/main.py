@@ -1,5 +1,6 @@
 """`fedjax-act COMMAND`: choosing the command, and turning how it ended into an exit code."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from fedjax_act.cli.run import run
 from fedjax_act.cli.sweep import sweep
 from fedjax_act.errors import InputError, check_choice
 from fedjax_act.storage.checkpoints import quiet_failures
+from fedjax_act.training import trace_cache
 from fedjax_act.training.cluster import has_joined
 from fedjax_act.training.device import describe_failure, is_out_of_memory
 from fedjax_act.training.exit_codes import BAD_INPUT, FAILED, SIGNALLED, code_of
@@ -46,6 +48,8 @@ fedjax-act COMMAND --help lists its flags, and fedjax-act --version gives the ve
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    gc.freeze()  # Each collection would walk through all that the libraries have defined.
+    trace_cache.allow()
     code = execute(sys.argv[1:] if arguments is None else arguments)
     if code > SIGNALLED or has_joined():
         # A normal exit would wait for the round in flight, which XLA cannot cancel, or for a host

@@ -11,7 +11,7 @@ from fedjax_act.config.parts.uploads import NONE, attacker_count
 from fedjax_act.federated.transforms.attacks import draw_attackers
 
 # By the options' names. The rule's traced arguments are a dict under "algorithm_args", and
-# who attacks is under "attacker_ids". A private run adds its "secret".
+# who attacks is under "attacker_ids". A run adds its "scaling", and a private one its "secret".
 Hyperparameters: TypeAlias = dict[str, Any]
 
 TRACED_OPTIONS = options_with(Role.TRACED)

@@ -24,6 +24,7 @@ from fedjax_act.federated.rule import Rule
 CODE_OPTIONS = ("task", "model", "act", "algorithm", "optimizer", "attack", "robust", "compression")
 UNNAMED = "<object>"  # stands for the module of an object that has no name to import
 _Result = TypeVar("_Result")
+_imported: set[str] = set()  # the users' modules that this process has run
 
 
 def is_reference(name: str) -> bool:
@@ -34,6 +35,11 @@ def is_reference(name: str) -> bool:
 def is_same_code(saved: str, given: str) -> bool:
     """Returns whether two names mean one thing. A script's class may have moved to a module."""
     return saved in (given, f"__main__:{given.partition(':')[2]}")
+
+
+def has_imported_code() -> bool:
+    """Returns whether a user's module has run in this process. It could have changed anything."""
+    return bool(_imported)
 
 
 class UserCode:
@@ -171,6 +177,7 @@ def _import(module: str) -> Any:
         sys.path.append(folder)
     if file and not file.is_file():
         raise InputError(f"there is no file {module}.")
+    _imported.add(module)
     imported = importlib.import_module(file.stem if file else module)
     if file and Path(imported.__file__ or "").resolve() != file.resolve():
         raise InputError(f"another module is called {file.stem} already. Rename the file.")

@@ -14,18 +14,14 @@ from fedjax_act.data.encoding import Column, Encoding
 
 def fit_encoding(unencoded: Dataset) -> Encoding:
     """Returns the training split's categories and fills. Stated categories stay as they are."""
-    from sklearn.impute import SimpleImputer  # It is slow to import.
-    from sklearn.preprocessing import OneHotEncoder
-
     assert unencoded.encoding is not None
     columns = []
     for column, codes in zip(unencoded.encoding.columns, unencoded.train["x"].T, strict=True):
+        filled = codes[~np.isnan(codes)]
         if column.categories is None:
-            imputer = SimpleImputer(strategy="median", keep_empty_features=True).fit(codes[:, None])
-            column = column._replace(fill=np.asarray(imputer.statistics_).item())
+            column = column._replace(fill=float(np.median(filled)) if len(filled) else 0.0)
         elif not column.is_stated:
-            [found] = OneHotEncoder().fit(codes[:, None]).categories_
-            seen = tuple(column.categories[int(code)] for code in found if not np.isnan(code))
+            seen = tuple(column.categories[int(code)] for code in np.unique(filled))
             column = column._replace(categories=seen)
         columns.append(column)
     return Encoding(tuple(columns))

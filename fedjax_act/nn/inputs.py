@@ -38,4 +38,5 @@ class Standardized(Wrapper):
         x = as_float(images)
         mean, deviation = (jnp.array(v, ndmin=x.ndim) for v in (self.mean, self.deviation))
         arguments = accepted_by(self.model, train=train, mask=mask)
-        return self.model((x - mean) / deviation, **arguments)
+        # XLA makes this of a division by a constant, so it rounds alike if the deviation is traced.
+        return self.model((x - mean) * (1 / deviation), **arguments)

@@ -12,6 +12,7 @@ import jax
 
 from fedjax_act.config import checks
 from fedjax_act.config.config import OPTIONS
+from fedjax_act.config.hyperparameters import structure_of
 from fedjax_act.config.objects import name_objects
 from fedjax_act.config.options import option
 from fedjax_act.config.user_code import UserCode
@@ -31,11 +32,11 @@ from fedjax_act.sweep.plan import PlannedRun, plan_runs
 from fedjax_act.sweep.tuning_news import describe_pick, describe_tuning
 from fedjax_act.sweep.workers import (
     Hardware,
+    Workers,
     WorkerSlot,
     check_sendable,
     find_hardware,
     make_slots,
-    run_here,
 )
 from fedjax_act.training.callbacks import Callback, check_callbacks
 from fedjax_act.training.curves import draw_curves
@@ -164,6 +165,7 @@ def launch_sweep(
         slots = [slot._replace(environment={CHOICE_VARIABLE: "jax"}) for slot in slots]
     shared = Shared(given.get("runs_at_once"), code, callbacks, say, insists)
     failures: Failures = {}
+    processes = Workers(slots, shared)
 
     def train(runs: list[PlannedRun]) -> None:
         if address:
@@ -172,9 +174,9 @@ def launch_sweep(
             for group in make_groups(runs, 1, shared):
                 failures.update(train_group(group, accelerated=False))
         else:
-            failures.update(run_here(make_groups(runs, len(slots), shared), slots))
+            failures.update(processes.train(make_groups(runs, len(slots), shared)))
 
-    with lock.lock_folder(out):
+    with lock.lock_folder(out), processes:
         tried: set[tuple[Path, int | None]] = set()
         try:
             while True:
@@ -220,7 +222,7 @@ def troubles(outcomes: list[dict[str, Any]]) -> list[str]:
 def _describe(contests: list[Contest], stage: Stage, missing: list[PlannedRun], out: Path) -> str:
     runs = [run for contest in contests for run in contest.candidates[0]]
     done = sum(run.ended for run in stage.results)
-    compilations = len(make_groups(missing, 1, Shared()))
+    compilations = len({structure_of(run.experiment.config) for run in missing})
     starts = dict.fromkeys(f"preset {run.preset}" if run.preset else "a config" for run in runs)
     return (
         f"{_count(len(runs), 'run')} in {out}, {done:,} of them done. "

@@ -1,11 +1,15 @@
-"""Training groups of jobs on this machine, each in a process, so a crash ends no other."""
+"""Training groups of jobs on this machine, in processes of their own, which may crash."""
 
+import gc
 import importlib.util
 import math
 import multiprocessing.connection
 import os
 import sys
 from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, suppress
+from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -15,7 +19,8 @@ import numpy as np
 from fedjax_act.data.memory import host_memory
 from fedjax_act.errors import InputError
 from fedjax_act.storage.checkpoints import quiet_failures
-from fedjax_act.sweep.jobs import RETRIES, Failures, JobGroup, train_group
+from fedjax_act.sweep.jobs import RETRIES, Failures, Job, JobGroup, Shared, train_group
+from fedjax_act.training import trace_cache
 from fedjax_act.training.device import device_memory
 from fedjax_act.training.processes import Send, Worker, WorkerDied
 from fedjax_act.training.signals import signals_raised
@@ -81,37 +86,72 @@ def memory_part(sharing: int) -> dict[str, str]:
     return {_MEMORY_SHARE: f"{whole / sharing:.4f}"} if sharing > 1 else {}
 
 
-def run_here(groups: list[JobGroup], slots: list[WorkerSlot]) -> Failures:
-    """Gives each group to the next free slot, and tries it again if its worker dies."""
-    waiting = deque((group, RETRIES) for group in groups)
-    free = list(slots)
-    running: dict[Any, tuple[Worker, WorkerSlot, JobGroup, int]] = {}  # by the worker's connection
-    failures: Failures = {}
-    try:
-        while waiting or running:
-            while waiting and free:
-                group, retries = waiting.popleft()
-                slot = free.pop()
-                worker = Worker(_work, cloudpickle.dumps(group), slot, environment=slot.environment)
-                running[worker.connection] = worker, slot, group, retries
-            for connection in multiprocessing.connection.wait(list(running)):
-                worker, slot, group, retries = running[connection]
-                try:
-                    failures |= worker.receive()
-                except WorkerDied as error:
-                    if retries:
-                        waiting.append((group, retries - 1))
+class Workers(AbstractContextManager):
+    """A process for each slot, which trains one group after another.
+
+    A process lasts for the whole sweep, since starting one takes longer than a small run does.
+    It is replaced after a failure, which may have left its device unusable.
+    """
+
+    def __init__(self, slots: list[WorkerSlot], shared: Shared) -> None:
+        self._slots, self._shared = slots, shared
+        self._started: dict[int, tuple[Worker, Connection]] = {}  # by the number of the slot
+
+    def train(self, groups: list[JobGroup]) -> Failures:
+        """Gives each group to the next free slot, and tries it again if its worker dies."""
+        waiting = deque((group, RETRIES) for group in groups)
+        free = list(range(len(self._slots)))
+        running: dict[Any, tuple[int, JobGroup, int]] = {}  # by the worker's connection
+        failures: Failures = {}
+        try:
+            while waiting or running:
+                while waiting and free:
+                    group, retries = waiting.popleft()
+                    number = free.pop()
+                    running[self._hand_over(number, group)] = number, group, retries
+                for connection in multiprocessing.connection.wait(list(running)):
+                    number, group, retries = running.pop(connection)
+                    free.append(number)
+                    try:
+                        failed = self._started[number][0].receive()
+                    except WorkerDied as error:
+                        self._dismiss(number)
+                        if retries:
+                            waiting.append((group, retries - 1))
+                        else:
+                            failures |= group.failed(f"Its {error}.")
                     else:
-                        failures |= group.failed(f"Its {error}.")
-                worker.join()
-                del running[connection]
-                free.append(slot)
-    finally:
-        for worker, *_ in running.values():
-            worker.terminate()  # It saves its runs first.
-        for worker, *_ in running.values():
-            worker.join()
-    return failures
+                        if failed:
+                            self._dismiss(number)
+                        failures |= failed
+        except BaseException:
+            for worker, _ in self._started.values():
+                worker.terminate()  # It saves its runs first.
+            self.__exit__()
+            raise
+        return failures
+
+    def __exit__(self, *_: object) -> None:
+        for number in list(self._started):
+            self._dismiss(number)
+
+    def _hand_over(self, number: int, group: JobGroup) -> Any:
+        """Sends a group to a slot's worker, and returns the connection on which that answers."""
+        if number not in self._started:
+            slot, (inbox, outbox) = self._slots[number], Pipe(duplex=False)
+            arguments = inbox, cloudpickle.dumps(self._shared), slot, trace_cache.is_allowed()
+            with inbox:
+                worker = Worker(_work, *arguments, environment=slot.environment)
+            self._started[number] = worker, outbox
+        worker, outbox = self._started[number]
+        with suppress(BrokenPipeError):  # Its death shows as soon as its answer is waited for.
+            outbox.send(group.jobs)
+        return worker.connection
+
+    def _dismiss(self, number: int) -> None:
+        worker, outbox = self._started.pop(number)
+        outbox.close()
+        worker.join()
 
 
 def check_sendable(name: str, value: Any) -> None:
@@ -144,13 +184,27 @@ def _send_hardware(send: Send) -> None:
     send(_own_hardware())
 
 
-def _work(send: Send, pickled_group: bytes, slot: WorkerSlot) -> None:
+def _work(
+    send: Send, inbox: Connection, pickled_shared: bytes, slot: WorkerSlot, keeps_traces: bool
+) -> None:
+    gc.freeze()  # Each collection would walk through all that the libraries have defined.
     if slot.cores is not None:
         os.sched_setaffinity(0, slot.cores)
+    if keeps_traces:
+        trace_cache.allow_in_worker()
     with signals_raised(), quiet_failures():
         try:
-            # The group is unpickled only now, because a user's arrays in it start JAX's backend.
-            send(train_group(cloudpickle.loads(pickled_group), slot.accelerated))
+            # It is unpickled only now, because a user's arrays in it start JAX's backend.
+            shared = cloudpickle.loads(pickled_shared)
+            for jobs in _received(inbox):
+                send(train_group(JobGroup(jobs, shared), slot.accelerated))
         except KeyboardInterrupt:
             sys.stdout.flush()
             os._exit(1)  # A normal exit would wait for the round in flight.
+
+
+def _received(inbox: Connection) -> Iterator[list[Job]]:
+    """Yields each message, until the sender closes its end."""
+    with suppress(EOFError):
+        while True:
+            yield inbox.recv()

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import flax.linen as nn
 
+from fedjax_act.config.hyperparameters import hyperparameters_of
 from fedjax_act.config.parts.norm import has_frozen_statistics
 from fedjax_act.config.parts.privacy import epsilon_after
 from fedjax_act.errors import InputError
@@ -247,7 +248,7 @@ class Run:
 
     @cached_property
     def _model(self) -> nn.Module:
-        return self.experiment.model(self.experiment.inputs.hyperparameters)
+        return self.experiment.model(hyperparameters_of(self.experiment.config))
 
     def _finish(self) -> None:
         self._end(judge_ending(self.experiment, run_folder.read_metrics(self.folder)))

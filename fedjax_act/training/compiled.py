@@ -16,12 +16,12 @@ from fedjax_act.training.experiment import Experiment, RunInputs
 from fedjax_act.training.feeds import DeviceFeed, Feed, PlacedRun, Trained, with_plain_key
 from fedjax_act.training.host_feed import HostFeed
 from fedjax_act.training.placement import Placement
+from fedjax_act.training.programs import compile_program
 from fedjax_act.training.scoring import Tested
 from fedjax_act.training.tuning import (
     OUT_OF_MEMORY,
     Fit,
     Tuning,
-    compiler_options,
     fit_of,
     shrink,
     wanted_runs,
@@ -161,8 +161,7 @@ class CompiledRound:
         key = _key(name, arguments)
         if key not in self._compiled:
             started = time.perf_counter()
-            compiled = jitted.lower(*arguments).compile(compiler_options(self.tuning))
-            self._compiled[key] = compiled
+            self._compiled[key] = compile_program(self._experiment, name, jitted, arguments)
             self.compile_seconds += time.perf_counter() - started
         return self._compiled[key]
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
@@ -170,6 +171,8 @@ class Experiment:
         if self.traits.personal:
             own_tests = {purpose: test.holdings() for purpose, test in self.client_tests.items()}
         hyperparameters = hyperparameters_of(config)
+        # As an argument, it lets seeds that hold out other samples share their programs.
+        hyperparameters["scaling"] = tuple(np.array(each, np.float32) for each in self.scaling)
         if config.has_secret:  # A run that goes on from a checkpoint puts its own here.
             hyperparameters["secret"] = new_secret()
         return RunInputs(hyperparameters, self.clients, own_tests)
@@ -184,7 +187,8 @@ class Experiment:
     def model(
         self, hyperparameters: Hyperparameters, rounds_done: jax.Array | None = None
     ) -> Standardized:
-        return Standardized(self.parts.network(hyperparameters, rounds_done), *self.scaling)
+        scaling = hyperparameters.get("scaling") or self.scaling
+        return Standardized(self.parts.network(hyperparameters, rounds_done), *scaling)
 
     def initial_state(
         self, key: jax.Array, inputs: RunInputs, data: PyTree, weights: PyTree = None
@@ -199,7 +203,7 @@ class Experiment:
         if weights:
             variables = unflatten_dict(flatten_dict(variables) | flatten_dict(weights))
         else:
-            shown = self._made_up(key) if self.config.is_private else (data, inputs.clients)
+            shown = self._made_up(key, model) if self.config.is_private else (data, inputs.clients)
             with self._arithmetic():
                 variables = calibrate(model, variables, key, *shown)
         rows = 1 if self.tuning.host_feed else self.config.clients
@@ -309,10 +313,10 @@ class Experiment:
             mesh=self.mesh,
         )
 
-    def _made_up(self, key: jax.Array) -> tuple[PyTree, Clients]:
+    def _made_up(self, key: jax.Array, model: Standardized) -> tuple[PyTree, Clients]:
         """Returns noise on which PN can start under privacy, since it tells of no client's data."""
         shape = _MADE_UP_SAMPLES, *self.parts.form.shape
-        mean, deviation = (jnp.array(each, ndmin=len(shape)) for each in self.scaling)
+        mean, deviation = (jnp.array(v, ndmin=len(shape)) for v in (model.mean, model.deviation))
         noise = jax.random.normal(derive(key, Purpose.CALIBRATION, 0, 0), shape)
         return {"x": mean + deviation * noise}, Clients.from_indices([range(_MADE_UP_SAMPLES)])
 

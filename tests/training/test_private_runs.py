@@ -87,20 +87,18 @@ def test_one_client_moves_a_rounds_sum_by_the_clip_or_twice_that_if_replaced(kin
         return build_experiment(config, load_data(config, code), code=code)
 
     @jax.jit
-    def one_round(inputs, train, scaling):
+    def one_round(inputs, train):
         """The sum, and noise that the fixed keys make the same in every call."""
-        first = replace(usual)
-        vars(first)["scaling"] = scaling
-        state = first.initial_state(jax.random.key(0), inputs, train)
+        state = usual.initial_state(jax.random.key(0), inputs, train)
         cohort = inputs.clients.cohort(np.arange(CLIENTS))
-        after, _ = first.round_of(inputs.hyperparameters, state, train, cohort)
+        after, _ = usual.round_of(inputs.hyperparameters, state, train, cohort)
         return jax.flatten_util.ravel_pytree(after.variables)[0] * usual.config.cohort_size
 
     def total(experiment, without=None):
         clients = experiment.inputs.clients
         sizes = np.where(np.arange(CLIENTS) == without, 0, clients.sizes)
         inputs = experiment.inputs._replace(clients=replace(clients, sizes=sizes))
-        return one_round(inputs, experiment.dataset.train, experiment.scaling)
+        return one_round(inputs, experiment.dataset.train)
 
     usual = experiment_on(federation(kind))
 

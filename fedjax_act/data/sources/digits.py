@@ -1,17 +1,20 @@
 """The 8x8 handwritten digits that scikit-learn bundles (Alpaydin and Kaynak, UCI)."""
 
+from importlib import metadata
+
 import numpy as np
 
 from fedjax_act.data.dataset import Dataset, split
 
+_FILE = "sklearn/datasets/data/digits.csv.gz"
 _WHITE = 16
 
 
 def load_digits() -> Dataset:
     """Returns the 1,797 images, of which every fifth of each class is held out for testing."""
-    from sklearn import datasets  # It is slow to import, and only this source needs it.
-
-    pixels, labels = map(np.asarray, datasets.load_digits(return_X_y=True))
+    # Importing scikit-learn would take longer than all the rest of a small run's start.
+    table = np.loadtxt(str(metadata.distribution("scikit-learn").locate_file(_FILE)), delimiter=",")
+    pixels, labels = table[:, :-1], table[:, -1].astype(int)
     images = np.round(pixels * 255 / _WHITE).astype(np.uint8).reshape(-1, 8, 8, 1)
     held_out = np.zeros(len(labels), bool)
     for digit in range(10):

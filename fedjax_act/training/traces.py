@@ -1,0 +1,64 @@
+"""A traced and lowered function as plain data, which another process can call.
+
+`jax.export` would not do, because an exported program leaves out the CPU kernels.
+"""
+
+import io
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func
+from jax.interpreters import mlir
+
+from fedjax_act.trees import PyTree
+
+
+class Trace(NamedTuple):
+    module: bytes  # StableHLO, from the leaves of the arguments to those of the results
+    results: Any  # the structure of the results
+    types: tuple[tuple[tuple[int, ...], str], ...]  # the shape and dtype of each of their leaves
+
+
+def make_trace(function: Callable[..., PyTree], arguments: Sequence[PyTree]) -> Trace:
+    """Traces a function that runs on one device, and never calls back into Python."""
+    leaves, structure = jax.tree.flatten(arguments)
+
+    def on_leaves(*leaves: jax.Array) -> PyTree:
+        # Returning the arguments keeps the unused ones. `keep_unused` would keep all dead code too.
+        return function(*structure.unflatten(leaves)), leaves
+
+    lowered = jax.jit(on_leaves).lower(*leaves)
+    module: Any = lowered.compiler_ir()
+    module.operation.write_bytecode(bytecode := io.BytesIO())
+    outputs, results = jax.tree.flatten(lowered.out_info[0])
+    types = tuple((output.shape, str(output.dtype)) for output in outputs)
+    return Trace(bytecode.getvalue(), results, types)
+
+
+def call_trace(trace: Trace, *arguments: PyTree) -> PyTree:
+    """Calls the function inside `jit`, on arguments like those that it was traced for."""
+    leaves = jax.tree.leaves(arguments)
+    dtypes = {str(leaf.dtype): leaf.dtype for leaf in leaves}  # NumPy does not know a key's.
+    types = tuple(
+        jax.core.ShapedArray(shape, dtypes[name] if name in dtypes else jnp.dtype(name))
+        for shape, name in trace.types
+    )
+    return trace.results.unflatten(_call.bind(*leaves, module=trace.module, types=types))
+
+
+def _lower(context: mlir.LoweringRuleContext, *operands: Any, module: bytes, types: Any) -> Any:
+    outer, inner = context.module_context, ir.Module.parse(module)
+    main: Any = ir.SymbolTable(inner.operation)["main"]
+    returned = list(main.type.results)
+    name = mlir.merge_mlir_modules(outer.module, "traced", inner, outer.symbol_table)
+    return list(func.CallOp(returned, name, operands).results)[: len(types)]
+
+
+_call = Primitive("call_trace")
+_call.multiple_results = True
+_call.def_abstract_eval(lambda *_, module, types: types)
+mlir.register_lowering(_call, _lower)

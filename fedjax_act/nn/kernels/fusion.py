@@ -44,10 +44,10 @@ def accelerated(function: Callable[_Parameters, _Result]) -> Callable[_Parameter
     where your own code calls a model elsewhere, and apply `jax.grad` and `jax.vmap` to the result.
 
     Args:
-        function: Any function that JAX can trace, such as a Flax model's `apply`.
+        function: Any pure function that JAX can trace, such as a Flax model's `apply`.
     """
 
-    @wraps(function)
+    @wraps(function, updated=())
     def fast(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
         return _fused(partial(function, *args, **kwargs))
 

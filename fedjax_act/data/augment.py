@@ -39,8 +39,21 @@ def crop_and_flip(*, padding: int = 4, flip: bool = True) -> Augment:
         crop_key, flip_key = jax.random.split(key)
         top, left = jax.random.randint(crop_key, (2,), 0, 2 * padding + 1)
         padded = jnp.pad(image, ((padding, padding), (padding, padding), (0, 0)))
-        image = jax.lax.dynamic_slice(padded, (top, left, 0), image.shape)
-        return jnp.where(jax.random.bernoulli(flip_key), image[:, ::-1], image) if flip else image
+        if not flip:
+            return jax.lax.dynamic_slice(padded, (top, left, 0), image.shape)
+        mirrored = jax.random.bernoulli(flip_key)
+
+        def by_slicing() -> jax.Array:
+            cropped = jax.lax.dynamic_slice(padded, (top, left, 0), image.shape)
+            return jnp.where(mirrored, cropped[:, ::-1], cropped)
+
+        def by_pixel() -> jax.Array:
+            rows, columns = map(jnp.arange, image.shape[:2])
+            pixels = top + rows[:, None], left + jnp.where(mirrored, columns[::-1], columns)
+            return padded.at[pixels].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+        # XLA's code for a CPU takes ten times as long to mirror a slice as to gather its pixels.
+        return jax.lax.platform_dependent(cpu=by_pixel, default=by_slicing)
 
     def augment(key: jax.Array, batch: PyTree) -> PyTree:
         keys = per_position(key, len(batch["x"]))

@@ -9,6 +9,7 @@ import jax
 from fedjax_act.data.batching import mean_over_batches
 from fedjax_act.errors import InputError
 from fedjax_act.federated.loss import LossOutput
+from fedjax_act.nn.kernels.arithmetic import with_compiled_arithmetic
 from fedjax_act.trees import PyTree
 
 # objective(params, samples, mask) gives the number to descend on, and the loss's output.
@@ -35,7 +36,8 @@ def batch_gradient(objective: Objective, params: PyTree, batch: Batch) -> tuple[
     """Returns the loss's output on the batch, without logits, and the objective's gradient."""
 
     def differentiate(samples: PyTree, mask: jax.Array) -> tuple[LossOutput, PyTree]:
-        gradient, output = jax.grad(objective, has_aux=True)(params, samples, mask)
+        gradient_of = jax.grad(objective, has_aux=True)
+        gradient, output = with_compiled_arithmetic(lambda: gradient_of(params, samples, mask))
         return replace(output, logits=None), gradient
 
     if not batch.is_cut:

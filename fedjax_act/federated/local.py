@@ -21,6 +21,8 @@ from fedjax_act.federated.optimizers import take_step
 from fedjax_act.federated.rule import Rule, Visit
 from fedjax_act.keys import Purpose, derive
 from fedjax_act.loops import largest_side_by_side, repeat
+from fedjax_act.nn.kernels.arithmetic import with_compiled_arithmetic
+from fedjax_act.nn.kernels.storing import stored
 from fedjax_act.trees import PyTree, take_rows
 
 _SHORT = 0.5  # A usual client with less of a batch repays compiling the step a second time.
@@ -126,7 +128,10 @@ class LocalTraining:
         per_epoch = count_batches(size, batch_size)
 
         def order_in(epoch: jax.Array) -> jax.Array:
-            return shuffle(self._key(Purpose.SHUFFLE, epoch), size, capacity, seldom_full=not equal)
+            key = self._key(Purpose.SHUFFLE, epoch)
+            return with_compiled_arithmetic(
+                lambda: shuffle(key, size, capacity, seldom_full=not equal)
+            )
 
         def run_step(
             order: jax.Array, epoch: jax.Array, step: jax.Array, state: LocalState
@@ -134,7 +139,8 @@ class LocalTraining:
             positions, mask = batch_positions(step, batch_size, size)
             batch = self._batch(order[positions])
             if options.augment is not None:
-                batch = options.augment(self._key(Purpose.AUGMENT, epoch, step), batch)
+                key = self._key(Purpose.AUGMENT, epoch, step)
+                batch = stored(with_compiled_arithmetic(partial(options.augment, key, batch)))
             in_step = replace(
                 visit,
                 batch=batch,
@@ -189,4 +195,5 @@ class LocalTraining:
         return self.spoil(take_rows(self.samples.data, rows))
 
     def _key(self, purpose: Purpose, *counters: jax.Array) -> jax.Array:
-        return derive(self.key, purpose, self.round, self.client.id, *counters)
+        numbers = self.round, self.client.id, *counters
+        return with_compiled_arithmetic(lambda: derive(self.key, purpose, *numbers))

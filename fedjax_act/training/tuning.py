@@ -111,8 +111,12 @@ def _room(measured_load: int | None, each: int) -> int:
 
 def compiler_options(tuning: Tuning | None = None) -> dict[str, Any]:
     if jax.default_backend() == "cpu":
-        # Left to itself, XLA uses half of an AVX-512 register. Other processors ignore this.
-        return {"xla_cpu_prefer_vector_width": 512}
+        return {
+            # Left to itself, XLA uses half of an AVX-512 register. Other processors ignore this.
+            "xla_cpu_prefer_vector_width": 512,
+            # Without this, each step copies the weights that it both reads and updates.
+            "xla_cpu_copy_insertion_use_region_analysis": True,
+        }
     if tuning is not None and tuning.command_buffers is not None:
         return {"xla_gpu_enable_command_buffer": COMMAND_BUFFERS[tuning.command_buffers]}
     return {}

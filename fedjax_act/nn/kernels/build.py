@@ -25,6 +25,7 @@ SOURCE = Path(__file__).with_name("cpp")
 # `with kernel_choice(name)` overrides the variable for what is traced inside.
 kernel_choice = jax.make_user_context(None)
 
+_HANDLERS = ("layer", "product", "threefry", "copy")
 _FLAGS = (
     "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native",
     *("-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-pthread"),
@@ -50,12 +51,12 @@ def uses_kernels() -> bool:
     return False
 
 
-def target() -> str:
-    """Returns the name by which XLA calls the kernels."""
+def target(handler: str = "layer") -> str:
+    """Returns the name by which XLA calls one of the handlers in handlers.cc."""
     outcome = _load()
     if isinstance(outcome, BuildError):
         raise outcome
-    return outcome
+    return outcome[handler]
 
 
 def kernel_folder() -> Path:
@@ -74,7 +75,7 @@ def _warn_once(problem: BuildError) -> None:
 
 
 @functools.cache
-def _load() -> str | BuildError:
+def _load() -> dict[str, str] | BuildError:
     try:
         library = ctypes.CDLL(str(find_or_build().resolve()))
     except BuildError as error:
@@ -82,9 +83,12 @@ def _load() -> str | BuildError:
     except OSError as error:
         return BuildError(f"{kernel_folder()} cannot hold them ({error}). Set {FOLDER_VARIABLE}.")
     # With the source in the name, JAX's cache never pairs a program with other kernels.
-    name = f"fedjax_act_layer_{_source_digest()}"
-    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library.fedjax_act_layer), platform="cpu")
-    return name
+    digest = _source_digest()
+    names = {handler: f"fedjax_act_{handler}_{digest}" for handler in _HANDLERS}
+    for handler, name in names.items():
+        function = jax.ffi.pycapsule(library[f"fedjax_act_{handler}"])
+        jax.ffi.register_ffi_target(name, function, platform="cpu")
+    return names
 
 
 def find_or_build() -> Path:

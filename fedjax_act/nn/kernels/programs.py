@@ -37,14 +37,18 @@ def reinterpreted(
         return [leaf for leaf in leaves if isinstance(leaf, Tracer)]
 
     def is_inlined(equation: JaxprEqn) -> bool:
-        # Constants stay inside their call, since the body of a loop may have none of its own.
-        is_call = equation.primitive.name == "jit" and not equation.params["jaxpr"].consts
-        return is_call and inlines(equation)
+        return is_plain_call(equation) and inlines(equation)
 
     computed = iter(interpret(flattened(jax.make_jaxpr(traced_leaves)(), is_inlined)))
     [(structure, others)] = returned
     numbers = range(structure.num_leaves)
     return structure.unflatten([others[n] if n in others else next(computed) for n in numbers])
+
+
+def is_plain_call(equation: JaxprEqn) -> bool:
+    """Returns whether this is the call of a jitted function that can be inlined."""
+    # Constants stay inside their call, since the body of a loop may have none of its own.
+    return equation.primitive.name == "jit" and not equation.params["jaxpr"].consts
 
 
 def run(operation: Operation, arrays: Sequence[Any]) -> list[Any]:

@@ -63,12 +63,11 @@ class Trials(ExitStack):
 def on_one_core(trials: Trials, eager: bool) -> TorchSettings:
     layouts = [replace(_ONE_CORE, channels_last=each) for each in (False, True)]
     best = trials.best("training", layouts)
-    pieces = [replace(best, piece=each) for each in trials.workload.pieces[1:]]
-    best = trials.best("training", [best, *pieces])
+    pieces = None, *trials.workload.pieces[1:]
+    best = trials.best("training", [replace(best, piece=piece) for piece in pieces])
     best = trials.best("training", [best, replace(best, fused_sgd=False)])
     if not eager:
-        # Compiled code makes fewer passes over memory, so it may do better without pieces.
-        compiled = [replace(best, compiled=True, piece=piece) for piece in (None, best.piece)]
+        compiled = [replace(best, compiled=True, piece=piece) for piece in pieces]
         best = trials.best("training", [best, *compiled])
     best = trials.best("testing", [replace(best, test_batch_size=n) for n in _TEST_BATCH_SIZES])
     return best if eager else trials.best("testing", [best, replace(best, test_compiled=True)])

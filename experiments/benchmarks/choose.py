@@ -19,12 +19,15 @@ from pathlib import Path
 
 import images
 import joblib
+import psutil
 from saved import Saved
 from sides import obstacle, start_pytorch_trials
 from worker import SideError, Worker
 from workload import WORKLOADS, TorchSettings, describe_machine
 
 _TEST_BATCH_SIZES = 10, 50, 250
+_BUSY_PERCENT = 20
+_PATIENCE_SECONDS = 30
 _ONE_CORE = TorchSettings(threads=1)
 
 
@@ -43,6 +46,8 @@ class Trials(ExitStack):
         label = f"{self.name}, {kind}: {settings.describe()}"
 
         def measure() -> float:
+            if (settings.processes, settings.threads) != (1, 1):
+                _wait_until_idle()
             try:
                 speed = self._worker(f"try_{kind}", settings)
             except SideError as error:  # A lost trial would make PyTorch look slower than it is.
@@ -84,6 +89,12 @@ def best_settings(name: str, out: Path, eager: bool, cores: int) -> TorchSetting
             "training", [replace(plain, processes=cores), replace(plain, threads=cores)]
         )
         return replace(best, processes=spread.processes, threads=spread.threads)
+
+
+def _wait_until_idle() -> None:
+    """Spares the trials on all cores another program's load, which would spoil them for good."""
+    if all(psutil.cpu_percent(0.5) > _BUSY_PERCENT for _ in range(2 * _PATIENCE_SECONDS)):
+        sys.exit("The trials on all cores need an idle machine, and this one is busy.")
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ LAYERS = [
     "nn",
     "data",
 ]
-BASE = ["plotting", "loops", "tracing", "trees", "keys", "errors", "garbage", "version"]
+BASE = ["plotting", "loops", "lowered", "tracing", "trees", "keys", "errors", "garbage", "version"]
 
 
 def test_import_and_help_start_no_backend_and_change_nothing():

@@ -1,4 +1,4 @@
-"""The one client mapper: `vmap` over a chunk, a running sum over chunks, a sum over devices."""
+"""The one client mapper: `vmap` over a chunk, a sum over chunks, and a sum over devices."""
 
 import math
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from jax.sharding import Mesh, PartitionSpec
 from fedjax_act.data.batching import batch_positions, even_size
 from fedjax_act.federated.aggregation import WeightedSum, weighted_sum
 from fedjax_act.loops import largest_side_by_side
+from fedjax_act.nn.kernels.shared_scan import shared_scan
 from fedjax_act.trees import PyTree, take_rows
 
 _DEFAULT_SAMPLES = 1024  # in training at one time, on one accelerator
@@ -58,13 +59,15 @@ def map_clients(
     chunk: int,
     mesh: Mesh | None,
     skip_idle: bool = False,
+    on_cores: bool = False,
 ) -> tuple[WeightedSum, PyTree]:
     """Calls `work` with `shared` and each client. Returns the uploads' sum and stack.
 
     Arrays come in through `shared`: one that `work` closed over would keep its type from outside
     `shard_map`, which `zeros_like` refuses. With `skip_idle`, a chunk without samples gives zeros.
+    With `on_cores`, which is for a CPU without a mesh, each core takes one chunk at a time.
     """
-    run = partial(_run_chunks, work, chunk, skip_idle)
+    run = partial(_run_chunks, work, chunk, skip_idle, on_cores)
     if mesh is not None:
         run = _spread(run, mesh)
     size = len(cohort.id)
@@ -82,6 +85,7 @@ def _run_chunks(
     work: Callable[[PyTree, Client], Upload],
     chunk: int,
     skip_idle: bool,
+    on_cores: bool,
     shared: PyTree,
     cohort: Client,
     numbers: jax.Array,
@@ -102,13 +106,19 @@ def _run_chunks(
         summed, stacked = run_chunk(number)
         return optax.tree.add(total, summed), stacked
 
-    def add_unless_idle(total: WeightedSum, number: jax.Array) -> tuple[WeightedSum, PyTree]:
+    def largest_size(number: jax.Array) -> jax.Array:
         positions, real = batch_positions(number, chunk, len(cohort.id))
-        busy = largest_side_by_side((real & (cohort.size[positions] > 0)).any())
+        return jnp.where(real, cohort.size[positions], 0).max()
+
+    def add_unless_idle(total: WeightedSum, number: jax.Array) -> tuple[WeightedSum, PyTree]:
+        busy = largest_side_by_side(largest_size(number) > 0)
         return jax.lax.cond(busy, add_chunk, lambda total, _: (total, no_rows), total, number)
 
     no_sum, no_rows = optax.tree.zeros_like(run_chunk.eval_shape(numbers[0]))
-    return jax.lax.scan(add_unless_idle if skip_idle else add_chunk, no_sum, numbers)
+    add = add_unless_idle if skip_idle else add_chunk
+    if on_cores:
+        return shared_scan(add, no_sum, jax.vmap(largest_size)(numbers), skip_idle)
+    return jax.lax.scan(add, no_sum, numbers)
 
 
 def _spread(

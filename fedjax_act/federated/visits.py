@@ -13,6 +13,7 @@ from fedjax_act.errors import InputError
 from fedjax_act.federated.aggregation import WeightedSum, client_weight
 from fedjax_act.federated.constraints import constraint_handler
 from fedjax_act.federated.freezing import Fixed
+from fedjax_act.federated.keywords import Options
 from fedjax_act.federated.local import LocalState, LocalTraining, Samples, count_steps
 from fedjax_act.federated.loss import Variables
 from fedjax_act.federated.mapping import Client, Upload, choose_chunk, default_room, map_clients
@@ -21,6 +22,7 @@ from fedjax_act.federated.rule import Visit, check_metrics, check_reply
 from fedjax_act.federated.stages import Sent, flat, zero_unless
 from fedjax_act.federated.state import State, tables_of
 from fedjax_act.keys import Purpose, derive
+from fedjax_act.nn.kernels.shared_scan import is_worth_sharing
 from fedjax_act.trees import PyTree, all_finite, take_rows
 
 
@@ -60,7 +62,10 @@ def map_cohort(
         return work(replace(recipe, fixed=fixed), state, samples, client)
 
     shared = (recipe.fixed, state, Samples(data, cohort.members))
-    return map_clients(on_client, shared, clients, chunk, mesh, skip_idle=cohort.padded)
+    on_cores = mesh is None and is_worth_sharing(
+        (state.variables, recipe.fixed.frozen), data, _most_samples(options, cohort)
+    )
+    return map_clients(on_client, shared, clients, chunk, mesh, cohort.padded, on_cores)
 
 
 def visit_client(recipe: Recipe, state: State, samples: Samples, client: Client) -> Upload:
@@ -144,6 +149,14 @@ def _train(
         spoil=recipe.stages.batch_attack(client.id),
     )
     return training.train(visit, optimizer_state)
+
+
+def _most_samples(options: Options, cohort: Cohort) -> int:
+    """Returns a bound on the samples in all of a round's steps, which follows from shapes alone."""
+    capacity = cohort.members.capacity
+    if options.local_steps is None:
+        return len(cohort.ids) * options.epochs * capacity
+    return len(cohort.ids) * options.local_steps * min(options.batch_size, capacity)
 
 
 def _check_room(state: State, cohort: Cohort) -> None:

@@ -11,6 +11,7 @@ from fedjax_act.data.batching import batch_positions, mean_over_batches
 from fedjax_act.errors import InputError, check_whole
 from fedjax_act.federated.loss import Variables
 from fedjax_act.nn.adapter import Model, apply
+from fedjax_act.nn.kernels.shared_scan import is_worth_sharing, shared_scan
 from fedjax_act.nn.moments import widened
 from fedjax_act.tasks.classification import Classification
 from fedjax_act.tasks.groups import Groups
@@ -58,11 +59,15 @@ def measure_all(
     """Measures every sample of `data`, a batch at a time."""
     size, batch_size = _sizes(data, batch_size)
 
-    def of_batch(number: jax.Array) -> Measured:
+    def of_batch(_: None, number: jax.Array) -> tuple[None, Measured]:
         positions, mask = batch_positions(number, batch_size, size)
-        return measure_batch(task, model, variables, take_rows(data, positions), mask)
+        return None, measure_batch(task, model, variables, take_rows(data, positions), mask)
 
-    batches = jax.lax.map(of_batch, jnp.arange(-(-size // batch_size)))
+    count = -(-size // batch_size)
+    if is_worth_sharing(variables, data, size):
+        _, batches = shared_scan(of_batch, None, jnp.ones(count, int))
+    else:
+        _, batches = jax.lax.scan(of_batch, None, jnp.arange(count))
     return jax.tree.map(lambda rows: jax.lax.collapse(rows, 0, 2)[:size], batches)
 
 

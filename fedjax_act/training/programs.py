@@ -11,6 +11,7 @@ import jax
 from fedjax_act.config.hyperparameters import structure_of
 from fedjax_act.config.user_code import CODE_OPTIONS, UserCode, is_reference
 from fedjax_act.nn.kernels.build import uses_kernels
+from fedjax_act.nn.kernels.scan_workers import load_workers
 from fedjax_act.training.experiment import Experiment
 from fedjax_act.training.trace_cache import kept_trace
 from fedjax_act.training.traces import call_trace, make_trace
@@ -37,7 +38,9 @@ def compile_program(
             # Also where no trace is kept, so that XLA gets the same program, and rounds alike.
             trace = kept_trace(identity, partial(make_trace, jitted.__wrapped__, arguments))
             jitted = jax.jit(partial(call_trace, trace))
-        compiled = jitted.lower(*arguments).compile(options)
+        lowered = jitted.lower(*arguments)
+        load_workers(lowered)
+        compiled = lowered.compile(options)
     known[identity] = compiled
     if len(known) > _MOST_IN_MEMORY:
         known.popitem(last=False)

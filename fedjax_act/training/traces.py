@@ -9,11 +9,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import func
-from jax.interpreters import mlir
 
+from fedjax_act.lowered import call_lowered
 from fedjax_act.trees import PyTree
 
 
@@ -47,18 +44,4 @@ def call_trace(trace: Trace, *arguments: PyTree) -> PyTree:
         jax.core.ShapedArray(shape, dtypes[name] if name in dtypes else jnp.dtype(name))
         for shape, name in trace.types
     )
-    return trace.results.unflatten(_call.bind(*leaves, module=trace.module, types=types))
-
-
-def _lower(context: mlir.LoweringRuleContext, *operands: Any, module: bytes, types: Any) -> Any:
-    outer, inner = context.module_context, ir.Module.parse(module)
-    main: Any = ir.SymbolTable(inner.operation)["main"]
-    returned = list(main.type.results)
-    name = mlir.merge_mlir_modules(outer.module, "traced", inner, outer.symbol_table)
-    return list(func.CallOp(returned, name, operands).results)[: len(types)]
-
-
-_call = Primitive("call_trace")
-_call.multiple_results = True
-_call.def_abstract_eval(lambda *_, module, types: types)
-mlir.register_lowering(_call, _lower)
+    return trace.results.unflatten(call_lowered(trace.module, leaves, types))

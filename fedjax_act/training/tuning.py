@@ -18,6 +18,7 @@ from fedjax_act.data.dataset import Dataset
 from fedjax_act.data.memory import mapping_of
 from fedjax_act.federated.mapping import choose_chunk
 from fedjax_act.nn.cost import Cost
+from fedjax_act.nn.kernels.scan_workers import CPU_COMPILER_OPTIONS
 from fedjax_act.training.device import device_memory
 from fedjax_act.training.measured import COMMAND_BUFFERS, measured_path, read_measured
 
@@ -111,12 +112,7 @@ def _room(measured_load: int | None, each: int) -> int:
 
 def compiler_options(tuning: Tuning | None = None) -> dict[str, Any]:
     if jax.default_backend() == "cpu":
-        return {
-            # Left to itself, XLA uses half of an AVX-512 register. Other processors ignore this.
-            "xla_cpu_prefer_vector_width": 512,
-            # Without this, each step copies the weights that it both reads and updates.
-            "xla_cpu_copy_insertion_use_region_analysis": True,
-        }
+        return dict(CPU_COMPILER_OPTIONS)
     if tuning is not None and tuning.command_buffers is not None:
         return {"xla_gpu_enable_command_buffer": COMMAND_BUFFERS[tuning.command_buffers]}
     return {}

@@ -25,7 +25,7 @@ SOURCE = Path(__file__).with_name("cpp")
 # `with kernel_choice(name)` overrides the variable for what is traced inside.
 kernel_choice = jax.make_user_context(None)
 
-_HANDLERS = ("layer", "product", "threefry", "copy")
+_HANDLERS = ("layer", "product", "threefry", "copy", "scan", "next_step")
 _FLAGS = (
     "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native",
     *("-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-pthread"),
@@ -53,10 +53,16 @@ def uses_kernels() -> bool:
 
 def target(handler: str = "layer") -> str:
     """Returns the name by which XLA calls one of the handlers in handlers.cc."""
+    library()
+    return _target_name(handler)
+
+
+def library() -> ctypes.CDLL:
+    """Returns the loaded kernels."""
     outcome = _load()
     if isinstance(outcome, BuildError):
         raise outcome
-    return outcome[handler]
+    return outcome
 
 
 def kernel_folder() -> Path:
@@ -75,20 +81,23 @@ def _warn_once(problem: BuildError) -> None:
 
 
 @functools.cache
-def _load() -> dict[str, str] | BuildError:
+def _load() -> ctypes.CDLL | BuildError:
     try:
-        library = ctypes.CDLL(str(find_or_build().resolve()))
+        loaded = ctypes.CDLL(str(find_or_build().resolve()))
     except BuildError as error:
         return error
     except OSError as error:
         return BuildError(f"{kernel_folder()} cannot hold them ({error}). Set {FOLDER_VARIABLE}.")
+    for handler in _HANDLERS:
+        function = jax.ffi.pycapsule(loaded[f"fedjax_act_{handler}"])
+        jax.ffi.register_ffi_target(_target_name(handler), function, platform="cpu")
+    return loaded
+
+
+@functools.cache
+def _target_name(handler: str) -> str:
     # With the source in the name, JAX's cache never pairs a program with other kernels.
-    digest = _source_digest()
-    names = {handler: f"fedjax_act_{handler}_{digest}" for handler in _HANDLERS}
-    for handler, name in names.items():
-        function = jax.ffi.pycapsule(library[f"fedjax_act_{handler}"])
-        jax.ffi.register_ffi_target(name, function, platform="cpu")
-    return names
+    return f"fedjax_act_{handler}_{_source_digest()}"
 
 
 def find_or_build() -> Path:

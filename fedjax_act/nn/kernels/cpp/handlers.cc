@@ -5,8 +5,10 @@
 
 #include "contraction.h"
 #include "operations.h"
+#include "shared_scan.h"
 #include "threefry.h"
 #include "xla/ffi/api/ffi.h"
+#include "xla_team.h"
 
 namespace ffi = xla::ffi;
 
@@ -18,10 +20,6 @@ float* member_of(const ffi::AnyBuffer& stack, Index member) {
 }
 
 using Numbers = ffi::Span<const int64_t>;
-
-Team team_of(ffi::ThreadPool& threads) {
-  return {threads.num_threads(), [&](auto task) { threads.Schedule(std::move(task)); }};
-}
 
 ffi::Error run(ffi::ThreadPool threads, ffi::RemainingArgs arguments, ffi::RemainingRets results,
                bool backward, int64_t operation, int64_t activation, Numbers out, Numbers down,

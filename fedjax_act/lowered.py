@@ -1,0 +1,31 @@
+"""Calling a program that is already lowered to StableHLO, from inside `jit`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func
+from jax.interpreters import mlir
+
+
+def call_lowered(
+    module: bytes, arguments: Sequence[jax.Array], types: Sequence[jax.core.ShapedArray]
+) -> list[jax.Array]:
+    """Returns the first results of the module's main function, which have these `types`."""
+    return _call.bind(*arguments, module=module, types=tuple(types))
+
+
+def _lower(context: mlir.LoweringRuleContext, *operands: Any, module: bytes, types: Any) -> Any:
+    outer, inner = context.module_context, ir.Module.parse(module)
+    main: Any = ir.SymbolTable(inner.operation)["main"]
+    returned = list(main.type.results)
+    name = mlir.merge_mlir_modules(outer.module, "lowered", inner, outer.symbol_table)
+    return list(func.CallOp(returned, name, operands).results)[: len(types)]
+
+
+_call = Primitive("call_lowered")
+_call.multiple_results = True
+_call.def_abstract_eval(lambda *_, module, types: types)
+mlir.register_lowering(_call, _lower)

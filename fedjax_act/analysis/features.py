@@ -15,6 +15,7 @@ from fedjax_act.data.batching import batch_positions
 from fedjax_act.errors import check_whole
 from fedjax_act.federated.loss import Variables
 from fedjax_act.nn.adapter import Model, apply
+from fedjax_act.nn.kernels.fusion import accelerated
 from fedjax_act.nn.nnx import Trace
 from fedjax_act.trees import count_rows, take_rows
 
@@ -59,9 +60,10 @@ def layer_outputs(
         later outputs of a layer that runs several times get "#2", "#3" and so on.
     """
 
+    @accelerated  # As `jit` does, it would sort a plain dict.
     def run(**options: Any) -> tuple[jax.Array, dict[Any, Any]]:
         logits, written = apply(model, variables, images, mutable="intermediates", **options)
-        return jnp.asarray(logits), flatten_dict(written.get("intermediates", {}))
+        return jnp.asarray(logits), OrderedDict(flatten_dict(written.get("intermediates", {})))
 
     logits, sown = run()
     if not sown:

@@ -1,5 +1,7 @@
 """ResNet18 (He et al., 2016) in its form for ImageNet."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 
@@ -27,7 +29,8 @@ class ResNet18(ResidualNetwork, kw_only=True):
     def features(self, x: jax.Array, conv: NormalizedConv) -> jax.Array:
         x = x.repeat(3, axis=-1) if x.shape[-1] == 1 else x
         x = conv("conv1", x, self.width, size=7, stride=2, norm_name="bn1")
-        x = nn.max_pool(self.activate("conv1", x), (3, 3), (2, 2), padding=((1, 1), (1, 1)))
+        one_pixel: Any = ((1, 1), (1, 1))  # Flax takes pairs, but declares a string.
+        x = nn.max_pool(self.activate("conv1", x), (3, 3), (2, 2), padding=one_pixel)
         for stage in range(4):
             for block in range(2):
                 stride = 2 if stage > 0 and block == 0 else 1

@@ -80,8 +80,17 @@ def test_the_network_sorts_any_number_of_rows():
         np.testing.assert_array_equal(rows, expected)
 
 
+def test_the_medians_program_does_not_grow_with_a_large_cohort():
+    def length(count):
+        lowered = jitted.lower(fa.median(), np.zeros((count, 5), np.float32), np.ones(count, bool))
+        return lowered.as_text().count("\n")
+
+    assert length(32) == length(64) == length(65) < length(20)
+
+
 @pytest.mark.parametrize(
-    ("name", "shape"), [("median", (70, 4000)), ("krum", (7, 40_000)), ("trimmed", (7, 40_000))]
+    ("name", "shape"),
+    [("trimmed", (25, 9)), ("median", (70, 4000)), ("krum", (7, 40_000)), ("trimmed", (7, 40_000))],
 )
 def test_many_rows_and_many_blocks(name, shape):
     rows = np.random.default_rng(0).normal(size=shape).astype(np.float32)

@@ -6,6 +6,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from fedjax_act.errors import InputError, check_number, check_whole
@@ -19,7 +20,9 @@ from fedjax_act.federated.transforms.transform import (
 from fedjax_act.keys import per_position
 from fedjax_act.trees import PyTree
 
-_LONGEST_NETWORK = 64  # rows. XLA's sort is far slower on short columns, but compiles at once.
+_MOST_UNROLLED = (
+    24  # rows. Unrolled, a sort is four times as fast, but a longer one compiles slowly.
+)
 _BLOCK = 2**17  # values that stay in a CPU's cache
 
 
@@ -173,8 +176,8 @@ def _trimmed(stack: Stack, cut: int) -> jax.Array:
 
     def of_columns(block: jax.Array) -> jax.Array:
         last = jnp.finfo(block.dtype).max  # Rows without a vote sort last, and get no weight.
-        if len(block) > _LONGEST_NETWORK:
-            return row_sum(jnp.sort(jnp.where(stack.votes[:, None], block, last), axis=0), weights)
+        if len(block) > _MOST_UNROLLED:
+            return row_sum(_sorted_columns(jnp.where(stack.votes[:, None], block, last)), weights)
         rows = [jnp.where(stack.votes[n], block[n], last) for n in range(len(block))]
         for low, high in _comparisons(len(rows)):
             pair = rows[low], rows[high]
@@ -187,13 +190,34 @@ def _trimmed(stack: Stack, cut: int) -> jax.Array:
     return _over_blocks(put, jnp.zeros_like(stack.rows[0]), stack.rows)
 
 
+def _sorted_columns(block: jax.Array) -> jax.Array:
+    """Sorts by comparing whole rows, which on a CPU is over ten times as fast as XLA's sort."""
+    places = np.arange(len(block))
+
+    def exchange(rows: jax.Array, partners: jax.Array) -> tuple[jax.Array, None]:
+        pairs = rows, rows.at[partners].get(mode="promise_in_bounds")
+        is_low = (places < partners)[:, None]
+        return jnp.where(is_low, jnp.minimum(*pairs), jnp.maximum(*pairs)), None
+
+    return jax.lax.scan(exchange, block, np.array(list(_passes(len(block)))))[0]
+
+
 def _comparisons(count: int) -> Iterator[tuple[int, int]]:
-    """Yields the pairs that Batcher's merge exchange compares, to sort any `count` values."""
+    """Yields each pair of rows that the passes compare, in their order."""
+    for partners in _passes(count):
+        yield from ((low, high) for low, high in enumerate(partners.tolist()) if low < high)
+
+
+def _passes(count: int) -> Iterator[np.ndarray]:
+    """Yields each row's partner in each pass of Batcher's merge exchange, or the row itself."""
     top = 2 ** max(0, (count - 1).bit_length() - 1)
     for bit in (top >> shift for shift in range(top.bit_length())):
         limit, wanted, gap = top, 0, bit
         while gap:
-            yield from ((n, n + gap) for n in range(count - gap) if n & bit == wanted)
+            lows = np.flatnonzero(np.arange(count - gap) & bit == wanted)
+            partners = np.arange(count, dtype=np.int32)
+            partners[lows], partners[lows + gap] = lows + gap, lows
+            yield partners
             limit, wanted, gap = limit // 2, bit, limit - bit
 
 

@@ -25,44 +25,66 @@ def auc(logits: np.ndarray, labels: np.ndarray, groups: Groups) -> np.ndarray:
 
     A class is left out of a group that has none of it, or nothing else.
     """
-    finite = np.where(np.isfinite(logits).all(1, keepdims=True), logits, 0).astype(np.float64)
-    odds = np.exp(finite - finite.max(1, keepdims=True))
-    totals = odds.sum(1)
-    classes = [1] if logits.shape[1] == 2 else range(logits.shape[1])
-    areas = [_area(odds[:, each] / totals, labels == each, groups) for each in classes]
+    odds = np.array(logits.T, np.float64, order="C")  # A row for each class is faster to sort.
+    odds[:, ~np.isfinite(odds).all(0)] = 0
+    odds -= odds.max(0)
+    np.exp(odds, out=odds)
+    totals = odds.sum(0)
+    classes = [1] if len(odds) == 2 else range(len(odds))
+    areas = [_area(odds[each] / totals, labels == each, groups) for each in classes]
     owners = np.tile(np.arange(groups.count), len(areas))
     return _mean_where_defined(np.concatenate(areas), owners, groups.count)
 
 
 def _area(scores: np.ndarray, is_positive: np.ndarray, groups: Groups) -> np.ndarray:
     """Returns the chance that a positive sample outranks a negative one. A tie counts half."""
-    distinct, ranks = np.unique(scores, return_inverse=True)
-    # A level is a score within a group. Levels rise by group, and then by score.
-    levels, level_of = np.unique(groups.ids * len(distinct) + ranks, return_inverse=True)
-    owners = levels // len(distinct)
-    positive = np.bincount(level_of, groups.weights * is_positive)
-    negative = np.bincount(level_of, groups.weights * ~is_positive)
-    positives = np.bincount(owners, positive, groups.count)
-    negatives = np.bincount(owners, negative, groups.count)
-    of_earlier_groups = negatives.cumsum() - negatives
-    outranked = negative.cumsum() - of_earlier_groups[owners] - negative / 2
-    return ratio(np.bincount(owners, positive * outranked, groups.count), positives * negatives)
+    order = _by_group_and_score(scores, is_positive, groups)
+    scores, ids, weights = scores[order], groups.ids[order], groups.weights[order]
+    is_positive = is_positive[order]
+    negatives_before = np.concatenate([[0], np.where(is_positive, 0, weights).cumsum()])
+    at_groups = negatives_before[np.searchsorted(ids, np.arange(groups.count + 1))]
+
+    # A level is a stretch of samples with the same group and score.
+    starts_level = (scores[1:] != scores[:-1]) | (ids[1:] != ids[:-1])
+    borders = np.flatnonzero(np.concatenate([[True], starts_level, [True]]))
+    places = np.flatnonzero(is_positive)
+    ends = np.searchsorted(borders, places, side="right")
+    halfway = (negatives_before[borders[ends - 1]] + negatives_before[borders[ends]]) / 2
+
+    owners, positive = ids[places], weights[places]
+    outranked = np.bincount(owners, positive * (halfway - at_groups[owners]), groups.count)
+    return ratio(outranked, np.bincount(owners, positive, groups.count) * np.diff(at_groups))
+
+
+def _by_group_and_score(scores: np.ndarray, is_positive: np.ndarray, groups: Groups) -> np.ndarray:
+    """Returns the order of the samples. It may leave out the groups that have no positive one."""
+    if groups.count == 1:
+        return np.argsort(scores)
+    has_positives = np.bincount(groups.ids[is_positive], minlength=groups.count) > 0
+    kept = np.flatnonzero(has_positives[groups.ids])
+    order = kept[np.argsort(scores[kept])]
+    ids = groups.ids[order].astype(np.min_scalar_type(groups.count))  # Short ones sort by radix.
+    return order[np.argsort(ids, kind="stable")]
 
 
 def _count_by_class(
     predicted: np.ndarray, labels: np.ndarray, groups: Groups
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Lists each pair of a group and a class that occurs, since a full table could be vast.
+    """Lists the pairs of a group and a class. Of a vast table, it lists only those that occur.
 
     Returns each pair's group, and the weight of its samples that are rightly predicted as the
     class, that are labelled as it, and that are predicted as it.
     """
-    classes, numbers = np.unique(np.concatenate([labels, predicted]), return_inverse=True)
-    keys = np.tile(groups.ids, 2) * len(classes) + numbers
-    pairs, pair_of = np.unique(keys, return_inverse=True)
-    of_label, of_prediction = np.split(pair_of, 2)
+    numbers = np.concatenate([labels, predicted])
+    classes = int(numbers.max(initial=0)) + 1
+    keys = np.concatenate([groups.ids, groups.ids], dtype=np.int64) * classes + numbers
+    if groups.count * classes <= len(keys):
+        pairs, pair_of = np.arange(groups.count * classes), keys
+    else:
+        pairs, pair_of = np.unique(keys, return_inverse=True)
+    of_label, of_prediction = pair_of[: len(labels)], pair_of[len(labels) :]
     return (
-        pairs // len(classes),
+        pairs // classes,
         np.bincount(of_label, groups.weights * (predicted == labels), len(pairs)),
         np.bincount(of_label, groups.weights, len(pairs)),
         np.bincount(of_prediction, groups.weights, len(pairs)),
@@ -71,4 +93,5 @@ def _count_by_class(
 
 def _mean_where_defined(values: np.ndarray, owners: np.ndarray, count: int) -> np.ndarray:
     defined = ~np.isnan(values)
-    return Groups(owners, np.ones(len(owners)), count).take(defined).means(values[defined])
+    sums = np.bincount(owners[defined], values[defined], count)
+    return ratio(sums, np.bincount(owners[defined], minlength=count))

@@ -55,8 +55,10 @@ def classifier(model: Model) -> Loss:
 
 def _is_among_top(count: int, logits: jax.Array, labels: jax.Array) -> jax.Array:
     """Ties go to the lower class, as in argmax. A sample with a NaN among its logits is wrong."""
-    top_classes = jnp.argsort(-logits)[:, :count]
-    return (top_classes == labels[:, None]).any(-1) & ~jnp.isnan(logits).any(-1)
+    classes, label = jnp.arange(logits.shape[-1])[None], labels[:, None]
+    own = jnp.take_along_axis(logits, label, axis=-1)  # NaN, if the label has no logit
+    ahead = (logits > own) | ((logits == own) & (classes < label))
+    return (ahead.sum(-1) < count) & ~(jnp.isnan(logits) | jnp.isnan(own)).any(-1)
 
 
 def _predicted(logits: jax.Array, labels: jax.Array) -> jax.Array:

@@ -24,6 +24,8 @@ class Groups:
     def means(self, rows: np.ndarray) -> np.ndarray:
         """Returns each group's weighted mean of its samples' rows, or NaN if it has none."""
         totals = np.bincount(self.ids, self.weights, self.count)
+        if rows.ndim == 1:
+            return ratio(np.bincount(self.ids, self.weights * rows, self.count), totals)
         columns = rows.reshape(len(rows), np.prod(rows.shape[1:], dtype=int)).T
         sums = [np.bincount(self.ids, self.weights * column, self.count) for column in columns]
         return ratio(np.array(sums), totals).T.reshape(self.count, *rows.shape[1:])

@@ -8,6 +8,7 @@ tell how much a difference between two runs depends on the samples, without the 
 import math
 import zlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,13 +24,14 @@ _BLOCKS = 32
 def describe_last_test(experiment: Experiment, scoring: Scoring, round: int) -> dict[str, Any]:
     """Returns the content of `last-test.json`."""
 
-    def of_clients(kept: np.ndarray) -> dict[str, float]:
-        return {name: clients_mean(each) for name, each in scoring.of_clients("test", kept).items()}
+    def of_clients(subsets: np.ndarray) -> dict[str, np.ndarray]:
+        values = scoring.of_clients_on("test", subsets)
+        return {name: np.array(list(map(clients_mean, each))) for name, each in values.items()}
 
     dataset = scoring.dataset
     content: dict[str, Any] = {
         "round": round,
-        "server": _jackknife(dataset, "test", lambda kept: scoring.of_server("test", kept)),
+        "server": _jackknife(dataset, "test", partial(scoring.of_server_on, "test")),
     }
     if test := scoring.client_tests.get("test"):
         content["clients"] = _jackknife(dataset, test.split, of_clients)
@@ -45,20 +47,17 @@ def blocks_of(samples: int) -> np.ndarray:
 
 
 def _jackknife(
-    dataset: Dataset, split: str, score: Callable[[np.ndarray], dict[str, float]]
+    dataset: Dataset, split: str, score: Callable[[np.ndarray], dict[str, np.ndarray]]
 ) -> dict[str, Any]:
     samples = len(dataset.splits[split]["y"])
     blocks = blocks_of(samples)
     # A single sample leaves nothing to score.
-    without = [score(blocks != block) for block in np.unique(blocks)] if samples > 1 else []
+    without = score(blocks != np.unique(blocks)[:, None]) if samples > 1 else {}
     return {
         "samples": samples,
         "checksum": zlib.crc32(np.ascontiguousarray(dataset.splits[split]["x"]).data),
         "drawn_share": _drawn_share(dataset, split),
-        "without_block": {
-            name: _strict(np.array([each[name] for each in without]))
-            for name in (without[0] if without else ())
-        },
+        "without_block": {name: _strict(values) for name, values in without.items()},
     }
 
 

@@ -16,6 +16,8 @@ from fedjax_act.tasks.scores import Line, Score, scores_of
 from fedjax_act.tasks.task import Task, metrics_of
 from fedjax_act.training.client_tests import ClientTest
 
+_VALUES_AT_ONCE = 2**18
+
 
 class Tested(NamedTuple):
     """What the device hands over of a test."""
@@ -55,25 +57,56 @@ class Scoring:
         """Each metric's value for each client. It is NaN where it is undefined."""
         return self._of_clients_steadied("test")
 
-    def of_server(self, split: str, kept: np.ndarray | None = None) -> dict[str, float]:
-        """Returns the metrics of the server's model on a split, or on the rows of it `kept`."""
+    def of_server(self, split: str) -> dict[str, float]:
+        """Returns the metrics of the server's model on a split."""
         labels = self.dataset.splits[split]["y"]
-        measured = self.tested.server[split]
-        if kept is not None:
-            measured, labels = _take(measured, kept), labels[kept]
-        values = by_group(metrics_of(self.task), measured, labels, Groups.single(len(labels)))
+        everyone = Groups.single(len(labels))
+        values = by_group(metrics_of(self.task), self.tested.server[split], labels, everyone)
         return {name: float(each[0]) for name, each in values.items()}
 
-    def of_clients(self, purpose: str, kept: np.ndarray | None = None) -> dict[str, np.ndarray]:
-        """Returns each client's metrics on its samples, or on those whose rows are `kept`."""
+    def of_server_on(self, split: str, subsets: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns those metrics on each of the `subsets`, which are masks of the split's rows."""
+        labels = self.dataset.splits[split]["y"]
+        everyone = Groups.single(len(labels))
+        values = self._on_subsets(self.tested.server[split], labels, everyone, subsets)
+        return {name: each[:, 0] for name, each in values.items()}
+
+    def of_clients(self, purpose: str) -> dict[str, np.ndarray]:
+        """Returns each client's metrics on its samples."""
+        owners = self.client_tests[purpose].owners
+        return by_group(metrics_of(self.task), *self._clients_samples(purpose), owners)
+
+    def of_clients_on(self, purpose: str, subsets: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns those metrics, [subsets, clients], on each of these masks of the split's rows."""
         test = self.client_tests[purpose]
-        chosen = np.arange(len(test.rows)) if kept is None else np.flatnonzero(kept[test.rows])
+        return self._on_subsets(*self._clients_samples(purpose), test.owners, subsets[:, test.rows])
+
+    def _clients_samples(self, purpose: str) -> tuple[Measured, np.ndarray]:
+        """Returns what was measured of the clients' samples, and their labels."""
+        test = self.client_tests[purpose]
         if purpose in self.tested.clients:
-            measured = _take(self.tested.clients[purpose], chosen)
+            measured = _take(self.tested.clients[purpose], np.arange(len(test.rows)))
         else:
-            measured = _take(self.tested.server[test.split], test.rows[chosen])
-        labels = self.dataset.splits[test.split]["y"][test.rows[chosen]]
-        return by_group(metrics_of(self.task), measured, labels, test.owners.take(chosen))
+            measured = _take(self.tested.server[test.split], test.rows)
+        return measured, self.dataset.splits[test.split]["y"][test.rows]
+
+    def _on_subsets(
+        self, measured: Measured, labels: np.ndarray, groups: Groups, subsets: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """Scores small subsets in one call, in which each of them has groups of its own."""
+        size = groups.count + sum(leaf.size for leaf in jax.tree.leaves(measured))
+        at_once = max(1, _VALUES_AT_ONCE // size)
+        found = []
+        for start in range(0, len(subsets), at_once):
+            together = subsets[start : start + at_once]
+            numbers, rows = np.nonzero(together)
+            ids = numbers * groups.count + groups.ids[rows]
+            copies = Groups(ids, groups.weights[rows], len(together) * groups.count)
+            found.append(
+                by_group(metrics_of(self.task), _take(measured, rows), labels[rows], copies)
+            )
+        shape = len(subsets), groups.count
+        return {name: np.concatenate([f[name] for f in found]).reshape(shape) for name in found[0]}
 
     def _of_clients_steadied(self, purpose: str) -> dict[str, np.ndarray]:
         """Where clients share a model and a split, a plain mean uses all samples of their classes.

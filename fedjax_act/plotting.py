@@ -8,6 +8,7 @@ from typing import Any
 
 # Okabe and Ito's. Markers and dashes repeat what the colours say.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#888888")
+DOTS_PER_INCH = 120
 _MARKERS = "osD^vPX*<"
 _DASHES = ("-", "--", "-.")
 _SETTINGS = {
@@ -71,13 +72,20 @@ def missing_letters(text: str) -> list[str]:
 
 
 @contextmanager
-def _drawn(draw: Draw, size: tuple[float, float], settings: dict[str, Any]) -> Generator[Any]:
-    # Slow to import, and not needed before the first picture.
-    import matplotlib
-    from matplotlib.figure import Figure
+def styled(**settings: Any) -> Generator[None]:
+    """Sets what all pictures share, and any further `settings` of matplotlib."""
+    import matplotlib  # Slow to import, and not needed before the first picture.
 
     with matplotlib.rc_context(_SETTINGS | settings), warnings.catch_warnings():  # type: ignore
         warnings.filterwarnings("ignore", "Glyph .* missing")  # A browser has more fonts.
+        yield
+
+
+@contextmanager
+def _drawn(draw: Draw, size: tuple[float, float], settings: dict[str, Any]) -> Generator[Any]:
+    from matplotlib.figure import Figure
+
+    with styled(**settings):
         figure = Figure(figsize=size, layout="constrained")
         draw(figure)
         for axes in figure.axes:
@@ -102,5 +110,5 @@ def _plain_log_ticks(axis: Any) -> None:
 
 def _saved(figure: Any, format: str) -> bytes:
     picture = io.BytesIO()
-    figure.savefig(picture, format=format, dpi=120, metadata=_UNDATED.get(format))
+    figure.savefig(picture, format=format, dpi=DOTS_PER_INCH, metadata=_UNDATED.get(format))
     return picture.getvalue()

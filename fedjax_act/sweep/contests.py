@@ -55,6 +55,11 @@ class Contest:
         config = self.trials[0].experiment.config
         return plan_rungs(len(self.candidates), config.rounds, config.eval_every)
 
+    @property
+    def restarts(self) -> int:
+        """How often a trial goes on from its checkpoint."""
+        return sum(rung.candidates for rung in self.rungs[1:])
+
     def stage(self) -> Stage:
         trials = self.trials
         if len(trials) == 1:

@@ -1,6 +1,7 @@
 """A sweep from start to end, for `fa.run_sweep` and for the command line."""
 
 import os
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -23,7 +24,7 @@ from fedjax_act.storage import lock, run_folder
 from fedjax_act.storage.loading import SavedRuns
 from fedjax_act.storage.picks import read_picks, write_picks
 from fedjax_act.sweep.contests import Contest, Stage, current_stage, find_contests
-from fedjax_act.sweep.estimate import estimate
+from fedjax_act.sweep.estimate import Work, estimate
 from fedjax_act.sweep.grid import STARTS, read_sweep
 from fedjax_act.sweep.jobs import Failures, Shared, make_groups, train_group
 from fedjax_act.sweep.on_ray import import_ray, run_on_ray
@@ -37,6 +38,7 @@ from fedjax_act.sweep.workers import (
     check_sendable,
     find_hardware,
     make_slots,
+    usual_workers,
 )
 from fedjax_act.training.callbacks import Callback, check_callbacks
 from fedjax_act.training.curves import draw_curves
@@ -56,7 +58,7 @@ class SweepFlags(Flags):
     workers: int | None = option(
         None,
         checks.whole(most=1024),
-        "Processes on a machine; a GPU can be shared. None: one for each accelerator or CPU.",
+        "Processes on a machine; a GPU can be shared. None: by the devices and the runs.",
     )
     runs_at_once: int | None = option(
         None, checks.whole(), "Runs that a worker vmaps. None: by device."
@@ -133,7 +135,7 @@ def launch_sweep(
     lock.check_writable(out)
     if (out / run_folder.CONFIG).exists():
         raise InputError(f"--out {out} is one run's folder. Name a folder for the whole sweep.")
-    slots, memory = [WorkerSlot({})], None
+    slots, hardware = [WorkerSlot({})], None
     if address:
         import_ray()
     else:
@@ -141,7 +143,7 @@ def launch_sweep(
             hardware = Hardware(jax.default_backend(), 1, device_memory())
         else:
             hardware = find_hardware()
-        slots, memory = make_slots(hardware, workers), hardware.memory
+        slots = make_slots(hardware, workers)
         if warning := unused_accelerator(hardware.platform):
             messages.warn(warning)
     if not in_process:
@@ -149,15 +151,21 @@ def launch_sweep(
             check_sendable(name, value)
 
     insists = given.get("allow_changed_code", False)
+    started, memory = time.perf_counter(), hardware.memory if hardware else None
     contests = find_contests(plan_runs(points, out, memory, messages, code, insists))
     picks, stage = read_picks(out), current_stage(contests)
     missing = [*stage.expected, *(run for run in stage.results if not run.ended)]
+    if hardware and not in_process and workers is None:
+        slots = make_slots(hardware, usual_workers(hardware, missing))
     for news in describe_tuning(contests):
         say(news)
     say(_describe(contests, stage, missing, out))
     if given.get("dry_run"):
         if missing:
-            _estimate(missing, None if address else len(slots), say)
+            restarts = sum(contest.restarts for contest in contests if contest.stage().trials)
+            planning = time.perf_counter() - started
+            processes = 0 if in_process else 1 if address else len(slots)
+            _estimate(Work(missing, restarts, planning, processes), say)
         return out, []
 
     # Settled here, so that the workers neither each build the kernels nor each say why not.
@@ -165,7 +173,7 @@ def launch_sweep(
         slots = [slot._replace(environment={CHOICE_VARIABLE: "jax"}) for slot in slots]
     shared = Shared(given.get("runs_at_once"), code, callbacks, say, insists)
     failures: Failures = {}
-    processes = Workers(slots, shared)
+    pool = Workers(slots, shared)
 
     def train(runs: list[PlannedRun]) -> None:
         if address:
@@ -174,9 +182,9 @@ def launch_sweep(
             for group in make_groups(runs, 1, shared):
                 failures.update(train_group(group, accelerated=False))
         else:
-            failures.update(processes.train(make_groups(runs, len(slots), shared)))
+            failures.update(pool.train(make_groups(runs, len(slots), shared)))
 
-    with lock.lock_folder(out), processes:
+    with lock.lock_folder(out), pool:
         tried: set[tuple[Path, int | None]] = set()
         try:
             while True:
@@ -232,16 +240,18 @@ def _describe(contests: list[Contest], stage: Stage, missing: list[PlannedRun], 
     )
 
 
-def _estimate(runs: list[PlannedRun], workers: int | None, say: Callable[[str], None]) -> None:
-    say("Timing a short round of the heaviest kind of run.")
-    result = estimate(runs)
-    hours = result.seconds / 3600
-    time = f"{hours:,.1f} hours" if hours >= 2 else f"{60 * hours:,.1f} minutes"
-    several = jax.default_backend() != "cpu" and (workers or 1) > 1
+def _estimate(work: Work, say: Callable[[str], None]) -> None:
+    say("Timing the heaviest kind of run for a few seconds.")
+    result = estimate(work)
+    minutes = result.seconds / 60
+    length = f"{minutes:.{1 if minutes >= 1 else 2}f} minutes"
+    if minutes >= 120:
+        length = f"{minutes / 60:,.1f} hours"
+    several = jax.default_backend() != "cpu" and work.workers > 1
     say(
         f"{result.measured.title()}: {result.images_per_second:,.0f} images a second.\n"
-        f"About {time} on one {jax.devices()[0].device_kind}"
-        + (f", to be shared by {workers} workers." if several else ".")
+        f"About {length} on one {jax.devices()[0].device_kind}"
+        + (f", to be shared by {work.workers} workers." if several else ".")
     )
 
 

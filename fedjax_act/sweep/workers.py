@@ -14,21 +14,27 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import jax
+import loky
 import numpy as np
 
 from fedjax_act.data.memory import host_memory
 from fedjax_act.errors import InputError
 from fedjax_act.storage.checkpoints import quiet_failures
 from fedjax_act.sweep.jobs import RETRIES, Failures, Job, JobGroup, Shared, train_group
+from fedjax_act.sweep.plan import PlannedRun
 from fedjax_act.training import trace_cache
 from fedjax_act.training.device import device_memory
 from fedjax_act.training.processes import Send, Worker, WorkerDied
 from fedjax_act.training.signals import signals_raised
+from fedjax_act.trees import count_bytes
 
 # Without these, a TPU that is part of a pod waits for the other hosts.
 _THIS_HOST_ALONE = {"TPU_PROCESS_BOUNDS": "1,1,1", "TPU_HOST_BOUNDS": "1,1,1"}
 _ONE_CHIP = {"TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1", "TPU_CHIPS_PER_HOST_BOUNDS": "1,1,1"}
 _MEMORY_SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # JAX's default is 0.75.
+_TINY_ROUND = 10**9  # operations
+_TINY_RUNS_A_WORKER = 10  # Fewer would take less time than its start.
+_TINY_WORKERS_BYTES = 2 * 10**9  # of the machine's memory for each, about four times what it takes
 
 
 class Hardware(NamedTuple):
@@ -56,6 +62,20 @@ def find_hardware() -> Hardware:
         raise OSError(f"Looking for accelerators failed: the {error}.") from None
     finally:
         worker.join()
+
+
+def usual_workers(hardware: Hardware, runs: list[PlannedRun]) -> int | None:
+    """Returns several on a CPU for many tiny runs, whose time goes to Python and so to one core."""
+    if hardware.platform != "cpu" or not all(map(is_tiny, runs)):
+        return None
+    fitting = (hardware.memory or 0) // _TINY_WORKERS_BYTES
+    return max(1, min(loky.cpu_count(), fitting, len(runs) // _TINY_RUNS_A_WORKER))
+
+
+def is_tiny(run: PlannedRun) -> bool:
+    rounds = run.pause_at or run.experiment.config.rounds
+    held = count_bytes(run.experiment.dataset.splits) + run.cost.least_bytes + run.cost.host_bytes
+    return run.cost.operations < _TINY_ROUND * rounds and held < _TINY_WORKERS_BYTES / 20
 
 
 def make_slots(hardware: Hardware, workers: int | None) -> list[WorkerSlot]:
@@ -131,7 +151,9 @@ class Workers(AbstractContextManager):
             raise
         return failures
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *exception: object) -> None:
+        for _, outbox in self._started.values():
+            outbox.close()  # All of them then end at once.
         for number in list(self._started):
             self._dismiss(number)
 

@@ -20,25 +20,30 @@ _BLOCK = 100_000  # images that are made at a time
 class Cost(NamedTuple):
     seconds: float
     peak_bytes: int
+    processor_seconds: float  # of all its threads and workers
+    printed: list[tuple[float, str]]  # each line, with the seconds that had passed
 
 
-def start(*arguments: object, cache: Path, device: str = "cpu") -> subprocess.Popen[bytes]:
+def start(
+    *arguments: object, cache: Path, device: str = "cpu", stdout: int = subprocess.DEVNULL
+) -> subprocess.Popen[bytes]:
     """Starts one `fedjax-act` command, whose compilations go to `cache`."""
     program = [sys.executable, "-c", "from fedjax_act.cli.main import main; main()"]
     environment = os.environ | jax_on(device) | {"JAX_COMPILATION_CACHE_DIR": str(cache)}
-    return subprocess.Popen(
-        [*program, *map(str, arguments)], env=environment, stdout=subprocess.DEVNULL
-    )
+    return subprocess.Popen([*program, *map(str, arguments)], env=environment, stdout=stdout)
 
 
 def command(*arguments: object, cache: Path) -> Cost:
     """Runs one `fedjax-act` command on the CPU, and returns its cost."""
-    started, process = time.perf_counter(), start(*arguments, cache=cache)
+    started, process = time.perf_counter(), start(*arguments, cache=cache, stdout=subprocess.PIPE)
+    with process.stdout as output:
+        printed = [(time.perf_counter() - started, line.decode()) for line in output]
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"This command failed: fedjax-act {' '.join(map(str, arguments))}")
     unit = 1 if sys.platform == "darwin" else 1024
-    return Cost(time.perf_counter() - started, usage.ru_maxrss * unit)
+    seconds, processor_seconds = time.perf_counter() - started, usage.ru_utime + usage.ru_stime
+    return Cost(seconds, usage.ru_maxrss * unit, processor_seconds, printed)
 
 
 def write_images(

@@ -13,5 +13,8 @@ def collection_paused() -> Generator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():  # This makes all objects old, without a search.
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
             gc.enable()

@@ -266,9 +266,9 @@ def _try_task(name: str, classes: int, code: UserCode) -> int:
         scores = scores_of(task)
         if task.score not in scores:
             raise InputError(f"its score, {task.score!r}, is none of {', '.join(scores)}.")
-        if is_reference(name):  # A built-in task is spared this compilation.
+        if is_reference(name):  # A built-in task is spared this compilation and trace.
             _check_rows_are_independent(task, classes, outputs)
-        jax.eval_shape(lambda *batch: score_trial_batch(task, *batch), *trial_batch(outputs))
+            jax.eval_shape(lambda *batch: score_trial_batch(task, *batch), *trial_batch(outputs))
         for metric in metrics_of(task).values():
             chance_of(metric, np.arange(classes))
     return outputs

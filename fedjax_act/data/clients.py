@@ -82,10 +82,10 @@ class Clients:
                 raise InputError(f"holdings[{client}] must be a list of row numbers, from 0.")
         sizes = np.array([array.size for array in arrays], np.int32)
         held = np.concatenate(arrays, dtype=np.int32, casting="unsafe")
-        return cls(
-            held=jnp.asarray(held if len(held) else [0]),  # JAX cannot index an empty array.
-            starts=jnp.asarray(sizes.cumsum(dtype=np.int32) - sizes),
-            sizes=jnp.asarray(sizes),
+        return cls(  # Unlike `jnp.asarray`, `device_put` compiles nothing for a new shape.
+            held=jax.device_put(held if len(held) else np.zeros(1, np.int32)),  # JAX needs a row.
+            starts=jax.device_put(sizes.cumsum(dtype=np.int32) - sizes),
+            sizes=jax.device_put(sizes),
             capacity=max(1, int(sizes.max())),
             evenness=Evenness(float(sizes.mean())),
         )

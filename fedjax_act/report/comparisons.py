@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from fedjax_act.config.arguments import ARGUMENTS_OF, read_value
 from fedjax_act.config.config import OPTION_CHECKS
@@ -30,17 +31,23 @@ _OF_ALGORITHMS = {"server_lr"}.union(
 )
 
 
-class Difference(NamedTuple):
+@dataclass(frozen=True)
+class Difference:
     """A difference is a cell minus its baseline, which has another value on the axis."""
 
     axis: str
     cell: Cell
     baseline: Cell
+    # Tables, files and the verdict all ask for these.
+    _means: dict[str, Interval] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def mean(self, kind: str) -> Interval:
         """Returns the difference in one kind of `Record.results`."""
-        ours, theirs = self.cell.results(kind), self.baseline.results(kind)
-        return interval_of([ours[seed].minus(theirs[seed]) for seed in ours if seed in theirs])
+        if kind not in self._means:
+            ours, theirs = self.cell.results(kind), self.baseline.results(kind)
+            paired = [ours[seed].minus(theirs[seed]) for seed in ours if seed in theirs]
+            self._means[kind] = interval_of(paired)
+        return self._means[kind]
 
     def rounds_to(self, target: float) -> Interval:
         ours, theirs = self.cell.rounds_to(target), self.baseline.rounds_to(target)

@@ -113,6 +113,11 @@ def test_random_layers(seed):
         ((70, 2, 2, 130), (3, 3), 200),  # So it is here, but in two chunks.
         ((67, 9, 9, 5), (1, 1), 7),  # The most parts, of unequal size.
         ((2, 1, 1, 16), (5, 5), 4),  # Most of the window is padding.
+        ((5, 2, 2, 150), (4, 4), 600),  # Taps keep off the padding, in panels of every size.
+        ((2, 19, 35, 50), (2, 3), 9),  # So they do in a band that wraps around.
+        ((1, 9, 40, 40), (1, 2), 20),  # A panel has several taps, but not all channels.
+        ((9, 20, 20, 1), (5, 5), 6),  # One channel.
+        ((3, 4, 4, 70), (5, 5), 70),  # Winograd's larger tiles, with a large kernel.
         ((10, 1, 1, 3001), (1, 1), 129),  # A dense layer.
     ],
 )
@@ -179,7 +184,8 @@ digest = hashlib.sha256()
 for name, shape in (
     ("convolution", (37, 12, 12, 24)),
     ("convolution", (3, 4, 4, 200)),
-    ("convolution", (37, 12, 12, 3)),
+    ("convolution", (5, 2, 2, 200)),
+    ("convolution", (37, 12, 12, 1)),
     ("depthwise", (37, 6, 6, 24)),
 ):
     operation, kernel = describe(name, shape, (3, 3), shape[-1])

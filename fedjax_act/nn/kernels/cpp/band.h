@@ -37,6 +37,16 @@ class Band {
     return band;
   }
 
+  // The band of an image that comes so many after this one.
+  Band later(Index images) const { return at(memory_ + images * floats()); }
+
+  // For a reader that keeps off the padding, which is then left unwritten.
+  Band without_padding() const {
+    Band band = *this;
+    band.is_padded_ = false;
+    return band;
+  }
+
   // Lines and pixels are counted from the start of the padding.
   float* line(Index number) const { return memory_ + number % lines_ * length_; }
   float* gradient(Index number) const { return line(number) + lines_ * length_; }
@@ -49,14 +59,15 @@ class Band {
   void advance(const Rows& rows) const {
     for (Index number = end_of(rows.first); number < end_of(rows.last); number++) {
       float* const to = line(number);
-      if (with_gradient_) std::fill_n(gradient(number), length_, 0.f);
-      if (!is_real(number)) {
-        std::fill_n(to, length_, 0.f);
-        continue;
+      const bool real = is_real(number);
+      if (real) layer_.read_input(rows.image, number - layer_.down.padding, to + before_);
+      if (is_padded_) {
+        std::fill(to, to + (real ? before_ : after_), 0.f);
+        std::fill(to + after_, to + length_, 0.f);
+        if (with_gradient_) std::fill_n(gradient(number), length_, 0.f);
+      } else if (real && with_gradient_) {
+        std::fill(gradient(number) + before_, gradient(number) + after_, 0.f);
       }
-      std::fill(to, to + before_, 0.f);
-      std::fill(to + after_, to + length_, 0.f);
-      layer_.read_input(rows.image, number - layer_.down.padding, to + before_);
     }
   }
 
@@ -81,6 +92,6 @@ class Band {
   const Layer& layer_;
   Places down_;
   Index pitch_, before_, after_, length_, lines_;
-  bool with_gradient_;
+  bool with_gradient_, is_padded_ = true;
   float* memory_ = nullptr;
 };

@@ -183,7 +183,7 @@ struct MaxPool {
     const Index stride = in.layer.across.stride, width = in.layer.in.width;
     for (Index place = 0; place < places; place++) {
       for (Index c = 0; c < channels; c += kLanes) {
-        visit(place * pitch + c, [&](auto use) __attribute__((always_inline)) {
+        visit(place * pitch + c, [&](auto use) LAMBDA {
           _Pragma("GCC unroll 4") for (Index t = 0; t < count; t++) {
             const Index column = taps[t].column + place * stride, at = place * step + c;
             if (kWhole || (column >= 0 && column < width)) {

@@ -2,7 +2,8 @@
 //
 //     y = operation(activation(x * factor + offset + addend), kernel)
 //
-// Operations work on lines of scratch, whose pixels are whole vectors. The normalisation and the
+// Operations work on lines of scratch, whose pixels are whole vectors, with anything in the lanes
+// past the channels. The normalisation and the
 // activation are applied as a line comes in, and the sums that the next normalisation needs are
 // taken as one goes out. So neither costs a pass over memory, forward or backward.
 #pragma once
@@ -36,113 +37,148 @@ struct Layer {
   float *dx, *d_factor, *d_offset, *d_addend, *d_kernel;
 
   void read_input(Index image, Index row, float* line) const {
-    const Index channels = in.channels, pitch = in.pitch(), start = in.line(image, row);
+    const Index start = in.line(image, row);
+    const float *const from = x + start, *const extra = addend ? addend + start : nullptr;
     with_activation(activation, [&](auto act) {
-      for_each_run(in, [&, x = x, addend = addend](Run run, auto left) {
-        const auto [scale, shift] = coefficients(image, run.channel);
-        for (Index i = run.first, ahead = start + run.ahead; i < run.last; i++, ahead += kLanes) {
-          const Index at = start + i * channels + run.channel;
-          __builtin_prefetch(x + ahead);
-          Vector value = load(x + at, left) * scale + shift;
-          if (addend) __builtin_prefetch(addend + ahead), value += load(addend + at, left);
-          store(line + i * pitch + run.channel, act.value(value));
-        }
+      for_each_run(in, [&](auto run) LAMBDA {
+        const auto [scale, shift] = coefficients(image, run.channel, run.left);
+        run.for_each_pixel(
+            [&, scale = scale, shift = shift](Index at, Index in_line, Index ahead) LAMBDA {
+              __builtin_prefetch(from + ahead);
+              Vector value = load(from + at, run.lanes) * scale + shift;
+              if (UNLIKELY(extra))
+                __builtin_prefetch(extra + ahead), value += load(extra + at, run.lanes);
+              store(line + in_line, act.value(value));
+            });
       });
     });
   }
 
   // An image's rows must come in order, from one thread at a time.
   void write_output(Index image, Index row, const float* line) const {
-    const Index channels = out.channels, pitch = out.pitch();
     float* const to = y + out.line(image, row);
-    for_each_run(out, [&](Run run, auto left) {
-      Vector sum{}, square{};
-      for (Index i = run.first, ahead = run.ahead; i < run.last; i++, ahead += kLanes) {
+    float *const own_sums = sums + image * out.channels, *const own_squares =
+                                                             squares + image * out.channels;
+    for_each_run(out, [&](auto run) LAMBDA {
+      Total sum, square;
+      run.for_each_pixel([&](Index at, Index in_line, Index ahead) LAMBDA {
+        const Vector value = load(line + in_line);
         __builtin_prefetch(to + ahead, 1);
-        Vector value = load(line + i * pitch + run.channel);
-        store(to + i * channels + run.channel, value, left);
-        sum += value, square += value * value;
-      }
-      tally(sums + image * channels + run.channel, row || run.first, sum, left);
-      tally(squares + image * channels + run.channel, row || run.first, square, left);
+        store(to + at, value, run.lanes);
+        sum.add(value), square.add(value * value);
+      });
+      sum.write(own_sums + run.channel, row || run.first, run.left);
+      square.write(own_squares + run.channel, row || run.first, run.left);
     });
   }
 
   // The gradient of y, with what reaches it by way of its sums.
   void read_output_gradient(Index image, Index row, float* line) const {
-    const Index channels = out.channels, pitch = out.pitch(), start = out.line(image, row);
-    for_each_run(out, [&, y = y, dy = dy](Run run, auto left) {
-      const Index own = image * channels + run.channel;
-      const Vector shift = d_sums ? load(d_sums + own, left) : Vector{};
-      const Vector scale = d_squares ? 2 * load(d_squares + own, left) : Vector{};
-      for (Index i = run.first, ahead = start + run.ahead; i < run.last; i++, ahead += kLanes) {
-        const Index at = start + i * channels + run.channel;
+    const Index start = out.line(image, row);
+    const float *const from = dy ? dy + start : nullptr, *const values = y ? y + start : nullptr;
+    for_each_run(out, [&](auto run) LAMBDA {
+      const Index own = image * out.channels + run.channel;
+      const Vector shift = d_sums ? load(d_sums + own, run.left) : Vector{};
+      const Vector scale = d_squares ? 2 * load(d_squares + own, run.left) : Vector{};
+      run.for_each_pixel([&](Index at, Index in_line, Index ahead) LAMBDA {
         Vector value = shift;
-        if (dy) __builtin_prefetch(dy + ahead), value += load(dy + at, left);
-        if (y) __builtin_prefetch(y + ahead), value += load(y + at, left) * scale;
-        store(line + i * pitch + run.channel, value);
-      }
+        if (from) __builtin_prefetch(from + ahead), value += load(from + at, run.lanes);
+        if (values)
+          __builtin_prefetch(values + ahead), value += load(values + at, run.lanes) * scale;
+        store(line + in_line, value);
+      });
     });
   }
 
   // From the gradient of a `line` that `read_input` gave. Rows must come in order here too.
   void write_input_gradient(Index image, Index row, const float* line, const float* d_line) const {
-    const Index channels = in.channels, pitch = in.pitch(), start = in.line(image, row);
+    const Index start = in.line(image, row), own = image * in.channels;
+    const float *const from = x + start, *const extra = addend ? addend + start : nullptr;
+    float *const to = dx + start, *const d_extra = addend ? d_addend + start : nullptr;
     with_activation(activation, [&](auto act) {
-      for_each_run(in, [&, x = x, addend = addend, dx = dx, d_addend = d_addend](Run run,
-                                                                                 auto left) {
-        const auto [scale, shift] = coefficients(image, run.channel);
-        Vector d_scale{}, d_shift{};
-        for (Index i = run.first, ahead = start + run.ahead; i < run.last; i++, ahead += kLanes) {
-          const Index at = start + i * channels + run.channel, in_line = i * pitch + run.channel;
-          __builtin_prefetch(dx + ahead, 1);
-          Vector raw = load(x + at, left), value = raw * scale + shift;
-          if (addend) value += load(addend + at, left);
-          Vector d = load(d_line + in_line) * act.slope(value, load(line + in_line));
-          store(dx + at, d * scale, left);
-          if (addend) __builtin_prefetch(d_addend + ahead, 1), store(d_addend + at, d, left);
-          d_scale += d * raw, d_shift += d;
-        }
+      for_each_run(in, [&](auto run) LAMBDA {
+        const auto [scale, shift] = coefficients(image, run.channel, run.left);
+        Total d_scale, d_shift;
+        run.for_each_pixel(
+            [&, scale = scale, shift = shift](Index at, Index in_line, Index ahead) LAMBDA {
+              Vector raw = load(from + at, run.lanes), value = raw * scale + shift;
+              if (extra) value += load(extra + at, run.lanes);
+              const Vector d = load(d_line + in_line) * act.slope(value, load(line + in_line));
+              __builtin_prefetch(to + ahead, 1);
+              store(to + at, d * scale, run.lanes);
+              if (UNLIKELY(extra))
+                __builtin_prefetch(d_extra + ahead, 1), store(d_extra + at, d, run.lanes);
+              d_scale.add(d * raw), d_shift.add(d);
+            });
         if (!factor) return;
-        tally(d_factor + image * channels + run.channel, row || run.first, d_scale, left);
-        tally(d_offset + image * channels + run.channel, row || run.first, d_shift, left);
+        d_scale.write(d_factor + own + run.channel, row || run.first, run.left);
+        d_shift.write(d_offset + own + run.channel, row || run.first, run.left);
       });
     });
   }
 
  private:
   // One vector of channels, whose coefficients and sums stay in registers, over some pixels.
-  // No processor foresees that order, so the loops prefetch from `ahead` on.
+  template <class Lanes, class Left>
   struct Run {
-    Index channel, first, last, ahead;
+    Index channel, first, last, channels, pitch;
+    // These are constants where they fill the vector.
+    Lanes lanes;  // that are read and written of each pixel
+    Left left;    // the channels from `channel` on
+
+    // `visit` gets where the vector is in the array's line and in scratch. No processor foresees
+    // that order, so it also gets a place to prefetch, which moves through the next pixels in
+    // order.
+    template <class Visit>
+    INLINE void for_each_pixel(Visit visit) const {
+      Index at = first * channels + channel, in_line = first * pitch + channel;
+      const Index end = last * channels + channel;
+      Index ahead = last * channels + channel * (last - first);
+      do {
+        visit(at, in_line, ahead);
+        ahead += kLanes, at += channels, in_line += pitch;
+      } while (at != end);
+    }
   };
 
-  // `visit` also gets the channels that are left, as a constant where they fill the vector.
   template <class Visit>
   static INLINE void for_each_run(const Shape& shape, Visit visit) {
-    const Index width = shape.width, channels = shape.channels;
-    const Index pixels = std::min(width, std::max<Index>(8, 1024 / channels));
+    using Whole = std::integral_constant<Index, kLanes>;
+    const Index width = shape.width, channels = shape.channels, pitch = shape.pitch();
+    const Index whole = channels / kLanes * kLanes, rest = channels - whole;
+    // A last vector that is not full goes first. It can then spill into the next pixels, which are
+    // written later, as long as it stays within the line.
+    if (rest) {
+      const Index spilling = std::max<Index>(0, width - (kLanes - rest - 1) / channels - 1);
+      if (spilling) visit(Run<Whole, Index>{whole, 0, spilling, channels, pitch, {}, rest});
+      visit(Run<Index, Index>{whole, spilling, width, channels, pitch, rest, rest});
+    }
+    const Index pixels = channels > 64 ? 8 : 16;
     for (Index first = 0; first < width; first += pixels) {
-      Run run{0, first, std::min(width, first + pixels), (first + pixels) * channels};
-      for (; run.channel + kLanes <= channels; run.channel += kLanes) {
-        visit(run, std::integral_constant<Index, kLanes>());
-        run.ahead += (run.last - first) * kLanes;
+      const Index last = std::min(width, first + pixels);
+      for (Index channel = 0; channel < whole; channel += kLanes) {
+        visit(Run<Whole, Whole>{channel, first, last, channels, pitch, {}, {}});
       }
-      if (run.channel < channels) visit(run, channels - run.channel);
     }
   }
+
+  // A sum in two halves, so that an addition need not wait for the one before it.
+  struct Total {
+    Vector older{}, newer{};
+
+    INLINE void add(Vector term) { older = std::exchange(newer, older + term); }
+    INLINE void write(float* to, bool begun, Index left) const {
+      store(to, begun ? load(to, left) + (older + newer) : older + newer, left);
+    }
+  };
 
   struct Coefficients {
     Vector scale, shift;
   };
 
-  INLINE Coefficients coefficients(Index image, Index c) const {
+  INLINE Coefficients coefficients(Index image, Index channel, Index left) const {
     if (!factor) return {broadcast(1), Vector{}};
-    const Index at = image * in.channels + c, left = in.channels - c;
+    const Index at = image * in.channels + channel;
     return {load(factor + at, left), load(offset + at, left)};
-  }
-
-  static INLINE void tally(float* total, bool begun, Vector share, Index left) {
-    store(total, begun ? load(total, left) + share : share, left);
   }
 };

@@ -3,7 +3,7 @@
 
 #include "channelwise.h"
 #include "convolution.h"
-#include "patches.h"
+#include "direct.h"
 #include "winograd.h"
 
 // In the order of `OPERATIONS`.
@@ -17,7 +17,8 @@ void with_operation(Operation operation, const Layer& layer, Use use) {
     return use(Channelwise<MaxPool<0>>(layer));
   }
   if (operation == Operation::kIdentity) return use(Channelwise<Identity>(layer));
-  if (Winograd::suits(layer)) return use(Convolution<Winograd>(layer));
+  if (Winograd<3>::suits(layer)) return use(Convolution<Winograd<3>>(layer));
+  if (Winograd<5>::suits(layer)) return use(Convolution<Winograd<5>>(layer));
   if (Pointwise::suits(layer)) return use(Convolution<Pointwise>(layer));
-  use(Convolution<Patches>(layer));
+  use(Convolution<Direct>(layer));
 }

@@ -12,6 +12,8 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define LAMBDA __attribute__((always_inline))  // INLINE, as a lambda takes it
+#define UNLIKELY(condition) __builtin_expect(bool(condition), false)
 #define UNROLL _Pragma("GCC unroll 16")
 
 using Index = int64_t;
@@ -85,25 +87,25 @@ INLINE void store(float* to, Vector value, Index left) {
 
 INLINE void add_to(float* to, Vector value, Index left) { store(to, load(to, left) + value, left); }
 
-template <int kStart, size_t... kLane>
-INLINE Vector interleave(Vector even, Vector odd, std::index_sequence<kLane...>) {
+// Of each two neighbouring groups of `kGroup` lanes, the `kWhich`th: first of `a`, then of `b`.
+template <int kGroup, int kWhich, size_t... kLane>
+INLINE Vector mix(Vector a, Vector b, std::index_sequence<kLane...>) {
+  constexpr int kOfA = kWhich * kGroup, kOfB = kLanes + kOfA - kGroup;
 #ifdef __clang__
-  return __builtin_shufflevector(even, odd, kStart + kLane / 2 + kLane % 2 * kLanes...);
+  return __builtin_shufflevector(a, b, kLane + (kLane & kGroup ? kOfB : kOfA)...);
 #else
-  return __builtin_shuffle(even, odd, Integers{kStart + kLane / 2 + kLane % 2 * kLanes...});
+  return __builtin_shuffle(a, b, Integers{kLane + (kLane & kGroup ? kOfB : kOfA)...});
 #endif
 }
 
-// Each round of interleaving moves one bit of the row's number into the lane's.
+// Each round exchanges one bit of the row's number with that bit of the lane's.
+template <int kBit = 1>
 INLINE void transpose(Vector (&rows)[kLanes]) {
   constexpr auto lanes = std::make_index_sequence<kLanes>();
-  constexpr Index half = kLanes / 2;
-  UNROLL for (Index bit = 1; bit < kLanes; bit *= 2) {
-    Vector mixed[kLanes];
-    UNROLL for (Index i = 0; i < half; i++) {
-      mixed[2 * i] = interleave<0>(rows[i], rows[half + i], lanes);
-      mixed[2 * i + 1] = interleave<half>(rows[i], rows[half + i], lanes);
-    }
-    UNROLL for (Index i = 0; i < kLanes; i++) rows[i] = mixed[i];
+  UNROLL for (int i = 0; i < kLanes; i++) {
+    if (i & kBit) continue;
+    const Vector a = rows[i], b = rows[i + kBit];
+    rows[i] = mix<kBit, 0>(a, b, lanes), rows[i + kBit] = mix<kBit, 1>(a, b, lanes);
   }
+  if constexpr (2 * kBit < kLanes) transpose<2 * kBit>(rows);
 }

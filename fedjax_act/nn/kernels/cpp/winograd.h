@@ -1,131 +1,60 @@
-// Winograd's F(4x4, 3x3) as a scheme for `Convolution`: a quarter of the multiplications.
+// Winograd's F(4x4, 3x3) and F(4x4, 5x5) as schemes for `Convolution`. They need a quarter and a
+// sixth of the multiplications.
 //
-// With d a 6x6 tile of the input and g the kernel, a 4x4 tile of the output is
+// With d a 6x6 or 8x8 tile of the input and g the kernel, a 4x4 tile of the output is
 // A' [(G g G') * (B' d B)] A, after Lavin and Gray, "Fast Algorithms for Convolutional Neural
-// Networks". Summed over channels, that is one matrix product for each of the 36 positions. The
+// Networks". Summed over channels, that is one matrix product for each position in d. The
 // backward pass is the exact transpose, so both gradients share one transform of dy.
 #pragma once
 
-#include "band.h"
-#include "products.h"
+#include "chunk.h"
+#include "interpolation.h"
 #include "threads.h"
 
-// The matrices come from interpolating at 0, 1, -1, 2, -2 and infinity.
-namespace transforms {
-
-struct Input {  // B'
-  static constexpr int kFrom = 6, kTo = 6;
-  static INLINE void apply(const Vector* d, Vector* to) {
-    Vector even = d[4] - 4 * d[2], odd = d[3] - 4 * d[1];
-    Vector even2 = d[4] - d[2], odd2 = d[3] - d[1];
-    to[0] = even2 + 4 * (d[0] - d[2]), to[5] = (d[5] - d[3]) - 4 * odd2;
-    to[1] = even + odd, to[2] = even - odd;
-    to[3] = even2 + 2 * odd2, to[4] = even2 - 2 * odd2;
-  }
-};
-
-struct InputGradient {  // B
-  static constexpr int kFrom = 6, kTo = 6;
-  static INLINE void apply(const Vector* m, Vector* to) {
-    Vector even = m[1] + m[2], odd = m[1] - m[2], even2 = m[3] + m[4], odd2 = m[3] - m[4];
-    to[0] = 4 * m[0], to[5] = m[5];
-    to[1] = 4 * (m[5] - odd) - 2 * odd2, to[2] = -5 * m[0] - (even2 + 4 * even);
-    to[3] = odd + 2 * odd2 - 5 * m[5], to[4] = m[0] + even + even2;
-  }
-};
-
-struct Output {  // A'
-  static constexpr int kFrom = 6, kTo = 4;
-  static INLINE void apply(const Vector* m, Vector* to) {
-    Vector even = m[1] + m[2], odd = m[1] - m[2], even2 = m[3] + m[4], odd2 = m[3] - m[4];
-    to[0] = m[0] + even + even2, to[1] = odd + 2 * odd2;
-    to[2] = even + 4 * even2, to[3] = odd + 8 * odd2 + m[5];
-  }
-};
-
-struct OutputGradient {  // A
-  static constexpr int kFrom = 4, kTo = 6;
-  static INLINE void apply(const Vector* y, Vector* to) {
-    Vector even = y[0] + y[2], odd = y[1] + y[3], even2 = y[0] + 4 * y[2], odd2 = y[1] + 4 * y[3];
-    to[0] = y[0], to[5] = y[3];
-    to[1] = even + odd, to[2] = even - odd;
-    to[3] = even2 + 2 * odd2, to[4] = even2 - 2 * odd2;
-  }
-};
-
-struct Kernel {  // G
-  static constexpr int kFrom = 3, kTo = 6;
-  static INLINE void apply(const Vector* g, Vector* to) {
-    Vector even = (g[0] + g[2]) * (-1.f / 6), even2 = g[0] * (1.f / 24) + g[2] * (1.f / 6);
-    to[0] = g[0] * 0.25f, to[5] = g[2];
-    to[1] = even - g[1] * (1.f / 6), to[2] = even + g[1] * (1.f / 6);
-    to[3] = even2 + g[1] * (1.f / 12), to[4] = even2 - g[1] * (1.f / 12);
-  }
-};
-
-struct KernelGradient {  // G'
-  static constexpr int kFrom = 6, kTo = 3;
-  static INLINE void apply(const Vector* m, Vector* to) {
-    Vector even = (m[1] + m[2]) * (-1.f / 6), even2 = m[3] + m[4];
-    to[0] = m[0] * 0.25f + even + even2 * (1.f / 24);
-    to[1] = (m[2] - m[1]) * (1.f / 6) + (m[3] - m[4]) * (1.f / 12);
-    to[2] = m[5] + even + even2 * (1.f / 6);
-  }
-};
-
-// Down the columns of the tile that `read(row, column)` gives, then along its rows.
-template <class Transform, class Read, class Write>
-INLINE void both_ways(Read read, Write write) {
-  constexpr int kFrom = Transform::kFrom, kTo = Transform::kTo;
-  Vector halfway[kFrom][kTo], before[kFrom], after[kTo];
-  UNROLL for (int j = 0; j < kFrom; j++) {
-    UNROLL for (int i = 0; i < kFrom; i++) before[i] = read(i, j);
-    Transform::apply(before, halfway[j]);
-  }
-  UNROLL for (int i = 0; i < kTo; i++) {
-    UNROLL for (int j = 0; j < kFrom; j++) before[j] = halfway[j][i];
-    Transform::apply(before, after);
-    UNROLL for (int j = 0; j < kTo; j++) write(i, j, after[j]);
-  }
-}
-
-}  // namespace transforms
-
+template <int kSize>
 struct Winograd {
-  static constexpr int kTaps = 9, kPositions = 36, kTile = 4, kSpan = 6;
-  static constexpr bool kUsesBand = true;
+  static constexpr int kTile = 4, kSpan = kTile + kSize - 1;
+  static constexpr int kTaps = kSize * kSize, kPositions = kSpan * kSpan;
+  static constexpr bool kUsesBand = true, kGathers = true;
+  using Products = GatheredProducts<kPositions>;
 
-  // With fewer channels or pixels, the transforms cost more than they save.
+  // With one channel or fewer pixels, the transforms cost more than they save.
   static bool suits(const Layer& layer) {
-    auto plain = [](const Axis& a) { return a.size == 3 && a.stride == 1 && a.dilation == 1; };
-    return plain(layer.down) && plain(layer.across) && layer.in.channels >= 8 &&
+    auto plain = [](const Axis& a) { return a.size == kSize && a.stride == 1 && a.dilation == 1; };
+    return plain(layer.down) && plain(layer.across) && layer.in.channels >= 2 &&
            std::min(layer.out.height, layer.out.width) >= 3;
   }
 
   const Layer& layer;
   Places down{divide_up(layer.out.height, kTile), kTile, kSpan};
   Places across{divide_up(layer.out.width, kTile), kTile, kSpan};
-  Index depth = layer.in.channels, input_pitch = layer.in.pitch();
+
+  Cut taps() const { return {1, 1}; }
+  Band band(Index rows, bool with_gradient) const {
+    return {layer, down, across, rows, with_gradient};
+  }
 
   static INLINE void spread(const Vector* taps, float* to, Index stride) {
-    transforms::both_ways<transforms::Kernel>([&](int i, int j) { return taps[3 * i + j]; },
-                                              Writer{to, stride});
+    both_ways<Kernel>(
+        [&](int i, int j) { return taps[kSize * i + j]; },
+        [&](int i, int j, Vector value) { Writer{to, stride}(i, j, value * scale(i, j)); });
   }
 
   static INLINE void collect(const float* from, Index stride, Vector* taps) {
-    transforms::both_ways<transforms::KernelGradient>(
-        Reader{from, stride}, [&](int i, int j, Vector value) { taps[3 * i + j] = value; });
+    both_ways<Transposed<Kernel>>(
+        [&](int i, int j) { return Reader{from, stride}(i, j) * scale(i, j); },
+        [&](int i, int j, Vector value) { taps[kSize * i + j] = value; });
   }
 
   void gather_input(const Band& band, const Rows& rows, const Matrices& inputs) const {
-    const Index pitch = input_pitch;
+    const Index pitch = layer.in.pitch();
     band.advance(rows);
     for (Index row = rows.first; row < rows.last; row++) {
       const float* lines[kSpan];
       for (int i = 0; i < kSpan; i++) lines[i] = band.line(row * kTile + i);
       for_each_tile(inputs, row - rows.first, layer.in, [&](float* tile, Index stride, Index at) {
-        transforms::both_ways<transforms::Input>(
-            [&](int i, int j) { return load(lines[i] + at + j * pitch); }, Writer{tile, stride});
+        both_ways<Input>([&](int i, int j) { return load(lines[i] + at + j * pitch); },
+                         Writer{tile, stride});
       });
     }
   }
@@ -136,9 +65,9 @@ struct Winograd {
     float* const lines = scratch;
     for (Index row = rows.first; row < rows.last; row++) {
       for_each_tile(outputs, row - rows.first, layer.out, [&](float* tile, Index stride, Index at) {
-        transforms::both_ways<transforms::Output>(
-            Reader{tile, stride},
-            [&](int i, int j, Vector value) { store(lines + i * length + at + j * pitch, value); });
+        both_ways<Transposed<Output>>(Reader{tile, stride}, [&](int i, int j, Vector value) {
+          store(lines + i * length + at + j * pitch, value);
+        });
       });
       for (Index i = 0; i < real_lines(row); i++) {
         layer.write_output(rows.image, row * kTile + i, lines + i * length);
@@ -159,7 +88,7 @@ struct Winograd {
       }
       for_each_tile(d_outputs, row - rows.first, layer.out,
                     [&](float* tile, Index stride, Index at) {
-                      transforms::both_ways<transforms::OutputGradient>(
+                      both_ways<Output>(
                           [&](int i, int j) { return load(lines + i * length + at + j * pitch); },
                           Writer{tile, stride});
                     });
@@ -168,20 +97,28 @@ struct Winograd {
 
   void scatter_input_gradient(const Band& band, const Rows& rows, const Matrices&,
                               const Matrices& d_inputs) const {
-    const Index pitch = input_pitch;
+    const Index pitch = layer.in.pitch();
     for (Index row = rows.first; row < rows.last; row++) {
       float* lines[kSpan];
       for (int i = 0; i < kSpan; i++) lines[i] = band.gradient(row * kTile + i);
       for_each_tile(d_inputs, row - rows.first, layer.in, [&](float* tile, Index stride, Index at) {
-        transforms::both_ways<transforms::InputGradient>(
-            Reader{tile, stride},
-            [&](int i, int j, Vector value) { add_to(lines[i] + at + j * pitch, value); });
+        both_ways<Transposed<Input>>(Reader{tile, stride}, [&](int i, int j, Vector value) {
+          add_to(lines[i] + at + j * pitch, value);
+        });
       });
     }
     band.retire(rows);
   }
 
  private:
+  using Input = Numerators<kSpan>;
+  using Kernel = Evaluation<kSize, kSpan>;
+  using Output = Evaluation<kTile, kSpan>;
+
+  static INLINE float scale(int i, int j) {
+    return Kernel::kPoints.scales[i] * Kernel::kPoints.scales[j];
+  }
+
   // These step through a tile's positions, in the order in which `both_ways` reads or writes.
   struct Reader {
     const float* tile;

@@ -151,7 +151,8 @@ class Side:
             return batch
 
         config = replace(experiment.config, client_chunk=1)
-        self.experiment = replace(experiment, config=config, augment=augment)
+        parts = replace(experiment.parts, config=config, augment=augment)
+        self.experiment = replace(experiment, parts=parts)
 
     def take_batches(self) -> list[Batch]:
         jax.effects_barrier()

@@ -24,6 +24,7 @@ from fedjax_act.nn.kernels.build import uses_kernels
 from fedjax_act.training.compiled import CompiledRound
 from fedjax_act.training.device import visible_mesh
 from fedjax_act.training.experiment import build_experiment
+from fedjax_act.training.feeds import PlacedRun
 from fedjax_act.training.tuning import compiler_options
 
 _USERS_MODELS = {
@@ -69,7 +70,7 @@ class Side:
 
     def save_federation(self, path: str) -> None:
         """Writes the file from which peers take our data, split and first weights."""
-        dataset, clients = self.experiment.dataset, jax.device_get(self.inputs.clients)
+        dataset, clients = self.experiment.dataset, jax.device_get(self.experiment.clients)
         mean, deviation = self.experiment.scaling
         first = self.compiled.initial_state(self.experiment)
         federation = Federation(
@@ -99,9 +100,10 @@ class Side:
         return [np.array(params[path]) for path in order]
 
     def train_round(self) -> RoundResult:
-        self.compiled.compile_round([(self.state, self.inputs)])
+        runs = [PlacedRun(self.state, self.inputs)]
+        self.compiled.compile_round(runs)
         started = time.perf_counter()
-        [(self.state, info)], _ = self.compiled.train_round([(self.state, self.inputs)])
+        [(self.state, info)], _ = self.compiled.train_round(runs)
         return RoundResult(
             clients=info.clients.tolist(),
             images=int(info.samples),
@@ -150,7 +152,8 @@ class Side:
             io_callback(keep, None, batch, ordered=True)
             return batch
 
-        config = replace(experiment.config, client_chunk=1)
+        # Only a round that the host feeds may call back into Python with a built-in model.
+        config = replace(experiment.config, client_chunk=1, feed="host")
         parts = replace(experiment.parts, config=config, augment=augment)
         self.experiment = replace(experiment, parts=parts)
 

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import ad, batching
 
 from fedjax_act.nn.kernels.build import target, uses_kernels
+from fedjax_act.nn.kernels.lowering import define_lowering
 from fedjax_act.nn.kernels.scan_workers import ADDRESS, describe_worker, load_worker
 from fedjax_act.trees import PyTree
 
@@ -95,14 +96,14 @@ def _step_of(body: ClosedJaxpr, sums: int, operands: Sequence[jax.Array]) -> tup
     return step, [jnp.zeros(each.shape, each.dtype) for each in body.out_avals[:sums]]
 
 
-def _types(sizes: Any, *_: Any, body: ClosedJaxpr, sums: int, skips_empty: bool) -> list[Any]:
+def _types(sizes: Any, *_: Any, body: ClosedJaxpr, sums: int, **__: Any) -> list[Any]:
     rows = body.out_avals[sums:]
     stacks = [jax.core.ShapedArray((*sizes.shape, *row.shape), row.dtype) for row in rows]
     return [*body.out_avals[:sums], *stacks]
 
 
 def _in_turn(
-    sizes: jax.Array, *operands: jax.Array, body: ClosedJaxpr, sums: int, skips_empty: bool
+    sizes: jax.Array, *operands: jax.Array, body: ClosedJaxpr, sums: int, **_: Any
 ) -> list[jax.Array]:
     numbers = jnp.arange(len(sizes), dtype=np.int32)
     return jax.tree.leaves(jax.lax.scan(*_step_of(body, sums, operands), numbers))
@@ -120,31 +121,23 @@ def _work(body: ClosedJaxpr, sums: int, address: jax.Array, *operands: jax.Array
     return jax.lax.while_loop(lambda number: number != _NO_STEP, hand_in, next_step(_NO_STEP))
 
 
-def _lower_for_cpu(
-    context: mlir.LoweringRuleContext, *operands: Any, body: ClosedJaxpr, **options: Any
-) -> Any:
-    in_turn = partial(mlir.lower_fun(_in_turn), context, *operands, body=body, **options)
-    if context.module_context.lowering_parameters.for_export:
-        return in_turn()
-    types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in context.avals_in[1:]]
-    work = jax.jit(partial(_work, body, options["sums"]), keep_unused=True)
-    module = work.lower(ADDRESS, *types).as_text()
+def _on_cores(
+    sizes: jax.Array, *operands: jax.Array, body: ClosedJaxpr, sums: int, skips_empty: bool
+) -> Sequence[jax.Array]:
+    types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands]
+    module = jax.jit(partial(_work, body, sums), keep_unused=True).lower(ADDRESS, *types).as_text()
     if "python_cpu_callback" in module:  # Text cannot hold the Python function.
-        return in_turn()
-    program = describe_worker(module, [_stored(each) for each in types])
+        return _in_turn(sizes, *operands, body=body, sums=sums)
+    stored = [_as_numbers(each) for each in operands]
+    program = describe_worker(module, stored)
     load_worker(program)
-    return jax.ffi.ffi_lowering(target("scan"))(
-        context,
-        *operands,
-        program=program,
-        sums=np.int64(options["sums"]),
-        skips_empty=options["skips_empty"],
-    )
+    scan = jax.ffi.ffi_call(target("scan"), _types(sizes, body=body, sums=sums))
+    return scan(sizes, *stored, program=program, sums=np.int64(sums), skips_empty=skips_empty)
 
 
-def _stored(array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+def _as_numbers(array: jax.Array) -> jax.Array:
     is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-    return jax.eval_shape(jax.random.key_data, array) if is_key else array
+    return jax.random.key_data(array) if is_key else array
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
@@ -174,8 +167,6 @@ def _batch(
 _scan = Primitive("shared_scan")
 _scan.multiple_results = True
 _scan.def_abstract_eval(_types)
-_scan.def_impl(partial(xla.apply_primitive, _scan))
-mlir.register_lowering(_scan, mlir.lower_fun(_in_turn))
-mlir.register_lowering(_scan, _lower_for_cpu, platform="cpu")
+define_lowering(_scan, _on_cores, _in_turn)
 ad.primitive_jvps[_scan] = _jvp
 batching.primitive_batchers[_scan] = _batch

@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import fedjax_act as fa
+from fedjax_act.nn.kernels.build import kernel_choice
 
 KEY = jax.random.key(0)
 SGD = optax.sgd(1.0)
@@ -193,7 +194,8 @@ def test_memory_does_not_grow_with_the_cohort():
     state = algorithm.init(KEY, {"params": jnp.zeros((1, 10_000))})
 
     def scratch_bytes(size):
-        lowered = jax.jit(algorithm.step).lower(state, data, clients.cohort(range(size)))
+        with kernel_choice("jax"):  # Else the clients train in a program of their own.
+            lowered = jax.jit(algorithm.step).lower(state, data, clients.cohort(range(size)))
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     assert 40_000 < scratch_bytes(200) < 1.02 * scratch_bytes(4)

@@ -33,15 +33,21 @@ from fedjax_act.lowered import call_lowered
 from fedjax_act.nn.kernels.build import library
 
 ADDRESS = jax.ShapeDtypeStruct((ctypes.sizeof(ctypes.c_void_p),), np.uint8)  # of a scan in C++
-CPU_COMPILER_OPTIONS = {
+CPU_COMPILER_OPTIONS: dict[str, Any] = {
     # Left to itself, XLA uses half of an AVX-512 register. Other processors ignore this.
     "xla_cpu_prefer_vector_width": 512,
     # Without this, each step copies the weights that it both reads and updates.
     "xla_cpu_copy_insertion_use_region_analysis": True,
 }
+_IS_OLDER_XLA = jax.__version_info__ < (0, 12, 1)
+if _IS_OLDER_XLA:  # There, YNNPACK's sums depend on the number of threads.
+    CPU_COMPILER_OPTIONS["xla_cpu_experimental_ynn_fusion_type"] = (
+        "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+    )
 CORES_VARIABLE = "PJRT_NPROC"  # XLA's own, for its number of threads
 
 _MEMORY_SHARE = 0.4  # of the machine's, for all workers
+_MOST_WORKERS = 32 if _IS_OLDER_XLA else math.inf  # Its device runs no more programs at once.
 _KEPT_PROGRAMS = 32
 
 
@@ -88,7 +94,7 @@ def load_worker(program: bytes) -> _Worker:
     figures: Any = compiled.memory_analysis()
     fitting = _MEMORY_SHARE * (host_memory() or math.inf) / max(1, figures.temp_size_in_bytes)
     cores = int(os.environ.get(CORES_VARIABLE) or loky.cpu_count())  # It knows a container's limit.
-    return _Worker(compiled, operands, max(1, int(min(cores, fitting))))
+    return _Worker(compiled, operands, max(1, int(min(cores, fitting, _MOST_WORKERS))))
 
 
 @functools.cache

@@ -51,7 +51,11 @@ class Scan {
     constexpr Index kRoom = 1 << 24;
     most_open_ = workers + (workers - 1) * std::max<Index>(1, kRoom / (term_bytes_ + 1));
     team_.for_each(workers, [&](Index) {
-      while (wait_for_step()) work();
+      while (wait_for_step()) {
+        busy_workers++;
+        work();
+        busy_workers--;
+      }
     });
   }
 

@@ -129,5 +129,5 @@ def feature_distribution(
 
 def _is_linear(module: nn.Module, method: str) -> bool:
     if isinstance(module, Trace):
-        return method == "__call__" and module.fan_in > 0
+        return method == "__call__" and module.is_linear
     return method == "__call__" and isinstance(module, nn.Conv | nn.Dense)

@@ -6,7 +6,6 @@ all that reads Linen's variables or intercepts its layers also works on NNX.
 
 import contextvars
 import inspect
-import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, reduce
@@ -44,7 +43,7 @@ class Trace(nn.Module):
     """Gets an NNX layer's output and hands it on, so that Linen's interceptors see the layer."""
 
     kind: str  # its class in `flax.nnx`
-    fan_in: int = 0  # of a convolution or a linear layer
+    is_linear: bool = False  # whether it is a convolution or a linear layer
     dropped: bool | None = None  # whether a dropout with a rate did drop
 
     def __call__(self, output: jax.Array) -> jax.Array:
@@ -191,7 +190,7 @@ def _call_layer(kind: Any, now: _Call, layer: Any, args: Any, kwargs: dict[str, 
         return output
     return Trace(
         kind=next(base.__name__ for base in kind.__mro__ if base.__module__.startswith("flax.")),
-        fan_in=math.prod(layer.kernel.shape[:-1]) if hasattr(layer, "kernel") else 0,
+        is_linear=hasattr(layer, "kernel"),
         dropped=output is not x if getattr(layer, "rate", 0) else None,
         parent=scope.rewound(),
     )(output)

@@ -1,3 +1,4 @@
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -77,3 +78,15 @@ def test_the_linear_model_is_logistic_regression(tmp_path):
     logits = run.model(data).apply(run.variables, data.test["x"])
     expected = LogisticRegression(C=1e9, tol=1e-8).fit(x, y).predict_proba(x)
     np.testing.assert_allclose(jax.nn.softmax(logits), expected, atol=1e-3)
+
+
+def test_the_cost_counts_each_step_of_a_loop_and_attention():
+    class Own(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = nn.RNN(nn.GRUCell(4))(x)
+            return nn.Dense(2)(nn.MultiHeadDotProductAttention(1)(x)[:, -1])
+
+    recurrent = 5 * 3 * (3 + 4) * 4  # steps, gates, inputs, units
+    attention = 4 * 5 * 4 * 4 + 2 * 5 * 5 * 4  # projections, then scores and their use
+    assert count_cost(Own(), (5, 3))[0].operations == 2 * (recurrent + attention + 4 * 2)

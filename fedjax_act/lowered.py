@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
@@ -11,7 +12,7 @@ from jax.interpreters import mlir
 
 
 def call_lowered(
-    module: bytes, arguments: Sequence[jax.Array], types: Sequence[jax.core.ShapedArray]
+    module: bytes, arguments: Sequence[jax.Array], types: Sequence[ShapedArray]
 ) -> list[jax.Array]:
     """Returns the first results of the module's main function, which have these `types`."""
     return _call.bind(*arguments, module=module, types=tuple(types))
@@ -22,7 +23,7 @@ def _lower(context: mlir.LoweringRuleContext, *operands: Any, module: bytes, typ
     main: Any = ir.SymbolTable(inner.operation)["main"]
     returned = list(main.type.results)
     name = mlir.merge_mlir_modules(outer.module, "lowered", inner, outer.symbol_table)
-    return list(func.CallOp(returned, name, operands).results)[: len(types)]
+    return list(func.CallOp(returned, name, list(operands)).results)[: len(types)]
 
 
 _call = Primitive("call_lowered")

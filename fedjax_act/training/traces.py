@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 
 from fedjax_act.lowered import call_lowered
 from fedjax_act.trees import PyTree
@@ -41,7 +42,7 @@ def call_trace(trace: Trace, *arguments: PyTree) -> PyTree:
     leaves = jax.tree.leaves(arguments)
     dtypes = {str(leaf.dtype): leaf.dtype for leaf in leaves}  # NumPy does not know a key's.
     types = tuple(
-        jax.core.ShapedArray(shape, dtypes[name] if name in dtypes else jnp.dtype(name))
+        ShapedArray(shape, dtypes[name] if name in dtypes else jnp.dtype(name))
         for shape, name in trace.types
     )
     return trace.results.unflatten(call_lowered(trace.module, leaves, types))

@@ -25,6 +25,7 @@ import jax
 import jax.numpy as jnp
 import loky
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend.mlir import ir
 from jaxlib import xla_client
 
@@ -86,7 +87,7 @@ def load_worker(program: bytes) -> _Worker:
     operands = [jax.ShapeDtypeStruct(shape, jnp.dtype(name)) for shape, name in json.loads(types)]
 
     def worker(*arguments: jax.Array) -> list[jax.Array]:
-        return call_lowered(module, arguments, [jax.core.ShapedArray((), np.int32)])
+        return call_lowered(module, arguments, [ShapedArray((), np.int32)])
 
     # The types are settled, and must not be narrowed.
     with jax.enable_x64(True), jax.default_device(_device()):

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.core import ShapedArray, eval_jaxpr
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching
 
@@ -23,6 +24,7 @@ from fedjax_act.trees import PyTree
 Step: TypeAlias = Callable[[PyTree, jax.Array], tuple[PyTree, PyTree]]
 
 _NO_STEP = np.int32(-1)  # as in shared_scan.h
+_DEBUGGING = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")  # These look inside a loop.
 _LEAST_WORK = 2**24  # products. They take a few milliseconds, and starting the workers about one.
 _USES_OF_AN_INPUT = 100  # A convolution has few weights, and multiplies each input by many.
 
@@ -38,9 +40,7 @@ def is_worth_sharing(variables: PyTree, data: PyTree, samples: int) -> bool:
     inputs = sum(leaf.size // len(leaf) for leaf in jax.tree.leaves(data))
     if samples * (weights + _USES_OF_AN_INPUT * inputs) < _LEAST_WORK:
         return False
-    is_debugged = (
-        jax.config.jax_disable_jit or jax.config.jax_debug_nans or jax.config.jax_debug_infs
-    )
+    is_debugged = any(jax.config.values[name] for name in _DEBUGGING)
     return jax.device_count() == 1 and not is_debugged and uses_kernels()
 
 
@@ -63,7 +63,7 @@ def shared_scan(
     if len(sizes) == 1 or not _workers_can_run(traced, zeros):
         return jax.lax.scan(step, zeros, jnp.arange(len(sizes), dtype=np.int32))
     # What `step` closes over becomes the operands.
-    flat_step = partial(jax.core.eval_jaxpr, traced.jaxpr)
+    flat_step = partial(eval_jaxpr, traced.jaxpr)
     body = jax.make_jaxpr(flat_step)(traced.consts, *jax.tree.leaves(zeros), _NO_STEP)
     results = _scan.bind(
         sizes.astype(np.int32),
@@ -98,7 +98,7 @@ def _step_of(body: ClosedJaxpr, sums: int, operands: Sequence[jax.Array]) -> tup
 
 def _types(sizes: Any, *_: Any, body: ClosedJaxpr, sums: int, **__: Any) -> list[Any]:
     rows = body.out_avals[sums:]
-    stacks = [jax.core.ShapedArray((*sizes.shape, *row.shape), row.dtype) for row in rows]
+    stacks = [ShapedArray((*sizes.shape, *row.shape), row.dtype) for row in rows]
     return [*body.out_avals[:sums], *stacks]
 
 

@@ -152,7 +152,7 @@ ROUNDS = """
 import hashlib, flax.linen as nn, jax, numpy as np, optax, fedjax_act as fa
 
 random = np.random.default_rng(0)
-x = random.normal(size=(900, 300)).astype("f")
+x = random.normal(size=(900, 1000)).astype("f")
 data = {"x": x, "y": x[:, :5].argmax(axis=1)}
 clients = fa.Clients.from_indices(np.split(np.arange(900), [10, 500, 500, 530, 700, 720]))
 model = nn.Sequential([nn.Dense(64), nn.LayerNorm(), nn.relu, nn.Dense(5)])

@@ -17,7 +17,8 @@ import functools
 import json
 import math
 import os
-from collections.abc import Generator, Sequence
+import threading
+from collections.abc import Callable, Generator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -105,9 +106,13 @@ def _device() -> Any:
     JAX's own device runs one program after another, and is busy with the one that holds the scan.
     This one runs each on the thread that calls it, and `jax.devices` does not list it.
     """
-    library().fedjax_act_connect(_start_workers)
+    _connect(_start_workers)
     atexit.register(_disconnect)
     return xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+
+
+def _connect(start_workers: Callable[..., None] | None) -> None:
+    library().fedjax_act_connect(start_workers, ctypes.c_void_p(threading.main_thread().ident))
 
 
 def _disconnect() -> None:
@@ -115,7 +120,7 @@ def _disconnect() -> None:
     for array in jax.live_arrays():
         with suppress(jax.errors.JaxRuntimeError):
             array.block_until_ready()
-    library().fedjax_act_connect(None)
+    _connect(None)
 
 
 @ctypes.CFUNCTYPE(

@@ -25,7 +25,7 @@ Step: TypeAlias = Callable[[PyTree, jax.Array], tuple[PyTree, PyTree]]
 
 _NO_STEP = np.int32(-1)  # as in shared_scan.h
 _DEBUGGING = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")  # These look inside a loop.
-_LEAST_WORK = 2**24  # products. They take a few milliseconds, and starting the workers about one.
+_LEAST_WORK = 2**26  # products. They take 5 to 20 ms, and starting the workers about 1 ms.
 _USES_OF_AN_INPUT = 100  # A convolution has few weights, and multiplies each input by many.
 
 

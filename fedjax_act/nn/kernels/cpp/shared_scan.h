@@ -1,6 +1,8 @@
 // A scan whose steps several threads share. scan_workers.py describes who calls what.
 #pragma once
 
+#include <pthread.h>
+
 #include <condition_variable>
 #include <map>
 #include <mutex>
@@ -153,6 +155,7 @@ class Scan {
 
 using StartWorkers = void (*)(Scan*, const char* program, Index length, void** operands);
 inline StartWorkers start_workers = nullptr;
+inline pthread_t main_thread;  // Python's
 inline std::shared_mutex python_is_needed;
 
 inline ffi::Error scan(ffi::ThreadPool threads, ffi::BufferR1<ffi::S32> sizes,
@@ -169,8 +172,12 @@ inline ffi::Error scan(ffi::ThreadPool threads, ffi::BufferR1<ffi::S32> sizes,
   for (size_t i = 0; i < results.size(); i++) arrays.push_back(**results.get<ffi::AnyBuffer>(i));
   Scan scan(team_of(threads), sizes.typed_data(), sizes.element_count(), skips_empty,
             std::move(arrays), sums);
-  // This may be Python's main thread, where a signal's exception would be lost in the callback.
-  std::thread(start_workers, &scan, program.data(), program.size(), operands.data()).join();
+  auto start = [&] { start_workers(&scan, program.data(), program.size(), operands.data()); };
+  if (pthread_equal(pthread_self(), main_thread)) {
+    std::thread(start).join();  // Here, a signal's exception would be lost in the callback.
+  } else {
+    start();
+  }
   return scan.failure() ? ffi::Error::Internal(*scan.failure()) : ffi::Error::Success();
 }
 
@@ -213,9 +220,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(fedjax_act_next_step, shared_scan::next_step,
 extern "C" {
 
 // Sets the way into Python, or closes it with null. It waits for the scans that are running.
-void fedjax_act_connect(shared_scan::StartWorkers start_workers) {
+void fedjax_act_connect(shared_scan::StartWorkers start_workers, pthread_t main_thread) {
   std::unique_lock lock(shared_scan::python_is_needed);
   shared_scan::start_workers = start_workers;
+  shared_scan::main_thread = main_thread;
 }
 
 void fedjax_act_run(shared_scan::Scan* scan, Index most, void (*work)()) { scan->run(most, work); }

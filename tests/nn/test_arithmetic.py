@@ -57,7 +57,7 @@ def assert_products_equal_numpy(cases):
 def test_a_matrix_product_equals_numpys_at_sizes_around_every_tile_and_block(formula):
     sizes = [1, 2, 3, 5, 6, 10, 13, 16, 31, 33, 49, 64, 67, 131, 259, 512]
     drawn = np.random.default_rng(0).choice(sizes, (24, 3)).tolist()
-    chosen = [(10, 259, 1031), (7, 131, 70), (512, 13, 37), (200, 10, 200), (3, 0, 4), (0, 3, 4)]
+    chosen = [(10, 259, 1031), (7, 131, 70), (512, 13, 37), (40, 20, 16), (3, 0, 4), (0, 3, 4)]
     assert_products_equal_numpy(
         [(formula, dict(zip("mkn", each, strict=True))) for each in drawn + chosen]
     )
@@ -67,12 +67,14 @@ def test_a_product_with_axes_in_any_order_equals_numpys():
     random = np.random.default_rng(1)
     cases = []
     for _ in range(40):
-        sizes = dict(zip("abmpnqkl", random.choice([1, 2, 3, 5], 8).tolist(), strict=True))
+        sizes = dict(zip("abmpnqkl", random.choice([1, 2, 3, 11], 8).tolist(), strict=True))
         used = {label for label in sizes if random.random() < 0.7}
         each = [sorted(used & set(labels)) for labels in ("abmpkl", "abnqkl", "abmpnq")]
         cases.append((" ".join("".join(random.permutation(own)) for own in each), sizes))
     cases = [case for case in cases if len(case[0].split()) == 3]
-    assert_products_equal_numpy([*cases, ("bkm kbn nbm", {"b": 2, "k": 3, "m": 130, "n": 140})])
+    sizes = {"b": 2, "h": 3, "m": 35, "k": 9, "n": 21}
+    cases += [(formula, sizes) for formula in ("bmhk bnhk bhmn", "hbkm bkhn bmhn", "bmk hkn bhnm")]
+    assert_products_equal_numpy(cases)
 
 
 def test_attention_reads_its_heads_in_place():
@@ -80,16 +82,32 @@ def test_attention_reads_its_heads_in_place():
         return jnp.einsum("bhqk,bkhd->bqhd", jnp.einsum("bqhd,bkhd->bhqk", q, k), v)
 
     gradient = jax.grad(lambda *arrays: (attend(*arrays) ** 2).sum(), (0, 1, 2))
-    arrays = [normal(seed, 2, 9, 3, 5) for seed in range(3)]
+    arrays = [normal(seed, 2, 13, 3, 7) for seed in range(3)]
     text = jax.jit(rewritten(gradient)).lower(*arrays).as_text()
     assert "dot_general" not in text
     assert_close(jax.jit(rewritten(gradient))(*arrays), jax.jit(gradient)(*arrays), 1e-5)
 
 
 def test_a_weights_gradient_from_few_samples_is_left_for_xla_to_fuse():
-    gradient = product("km kn mn")
-    assert calls("product", gradient, *operands("km kn", k=10, m=300, n=200)) == 0
-    assert calls("product", gradient, *operands("km kn", k=20, m=300, n=200)) == 1
+    def gradient(x, dy):
+        return x.mT @ dy
+
+    few, more = (operands("km kn", k=k, m=300, n=200) for k in (10, 20))
+    assert calls("product", rewritten(gradient), *few) == 0
+    assert calls("product", rewritten(gradient), *more) == 1
+    assert_close(jax.jit(rewritten(gradient))(*few), gradient(*few), 1e-6)
+    stacks = operands("bkm bkn", b=2, k=3, m=130, n=140)
+    assert_close(jax.jit(rewritten(gradient))(*stacks), gradient(*stacks), 1e-6)
+    # A loop that Python unrolls adds up many such products, which would take long to compile.
+    unrolled = rewritten(lambda x, dy: sum(gradient(step * x, dy) for step in range(9)))
+    assert calls("product", unrolled, *few) == 8
+
+
+@pytest.mark.parametrize(("axes", "products"), [((2,), 1), ((0, 1), 1), ((1,), 1), ((0, 2), 0)])
+def test_a_large_arrays_sums_along_adjacent_axes_are_a_product(axes, products):
+    x, sums = normal(0, 17, 33, 70), rewritten(partial(jnp.sum, axis=axes))
+    assert calls("product", sums, x) == products
+    assert_close(jax.jit(sums)(x), x.sum(axes, float), 1e-5)
 
 
 def second_derivative(function):
@@ -116,7 +134,7 @@ def test_a_rewritten_function_can_be_transformed(name):
         key = jax.random.fold_in(jax.random.key(0), (a[0, 0] > 0).astype(int))
         return jnp.tanh(a @ b) + jax.random.uniform(key, (len(a), 1))
 
-    a, b = normal(0, 4, 6), normal(1, 6, 5)
+    a, b = normal(0, 9, 12), normal(1, 12, 11)
     ours, plain = (jax.jit(TRANSFORMATIONS[name](f)) for f in (rewritten(function), function))
     assert calls("product", ours, a, b)
     assert_close(ours(a, b), plain(a, b), 1e-5)

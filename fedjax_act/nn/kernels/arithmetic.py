@@ -1,4 +1,4 @@
-"""Moves a function's matrix products and random numbers to the compiled kernels.
+"""Moves a function's matrix products, sums and random numbers to the compiled kernels.
 
 This is done after differentiation, so it finds a gradient's products however a model was written.
 """
@@ -14,6 +14,7 @@ from fedjax_act.nn.kernels.contraction import contract
 from fedjax_act.nn.kernels.products import PRODUCT, with_products
 from fedjax_act.nn.kernels.programs import is_plain_call, mentions, reinterpreted, run, with_bodies
 from fedjax_act.nn.kernels.scans import run_scan
+from fedjax_act.nn.kernels.sums import is_many_short_sums, sum_as_product
 from fedjax_act.nn.kernels.threefry import RANDOM_OPERATIONS, can_hash, hashed
 from fedjax_act.tracing import Operation, Program, Value, flattened
 
@@ -61,6 +62,8 @@ def _apply(operation: Operation, arrays: list[Any]) -> list[Any]:
     assert equation is not None
     if name in RANDOM_OPERATIONS and can_hash(operation, arrays[0]):
         return [hashed(operation, *arrays)]
+    if name == "reduce_sum" and is_many_short_sums(operation):
+        return [sum_as_product(arrays[0], params["axes"])]
     if name == "scan" and _matters(equation):
         body = with_products(flattened(params["jaxpr"], _is_call_that_matters))
         return run_scan(operation, body, arrays, _evaluate)

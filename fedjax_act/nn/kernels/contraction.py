@@ -22,6 +22,7 @@ from fedjax_act.nn.kernels.storing import copy_in_kernel
 
 # A large result of so few terms costs more to store and to read again than to compute.
 _FEW_TERMS, _LARGE_RESULT = 12, 2**15
+_SMALLEST_IN_A_BATCH = 1024  # multiplications. XLA's own loop is faster over smaller matrices.
 
 
 class Labels(NamedTuple):
@@ -41,9 +42,19 @@ class Labels(NamedTuple):
         return Labels(*((new, *labels) if marked else labels for labels, marked in pairs))
 
 
-def contract(a: jax.Array, b: jax.Array, *, labels: Labels, precision: Any = None) -> jax.Array:
-    """Returns the `einsum` of two float32 arrays. Only other platforms heed the `precision`."""
-    return _product.bind(a, b, labels=labels, precision=precision)
+def contract(
+    a: jax.Array, b: jax.Array, *, labels: Labels, precision: Any = None, is_last: bool = False
+) -> jax.Array:
+    """Returns the `einsum` of two float32 arrays.
+
+    Args:
+        a: The first operand.
+        b: The second operand.
+        labels: Which axes correspond.
+        precision: As for `einsum`. Only other platforms heed it.
+        is_last: Whether the result is a finished gradient, which goes to the optimiser next.
+    """
+    return _product.bind(a, b, labels=labels, precision=precision, is_last=is_last)
 
 
 _product = Primitive("compiled_product")
@@ -62,25 +73,25 @@ def _sizes(a: Any, b: Any, labels: Labels) -> dict[int, int]:
     return dict(zip((*labels.a, *labels.b), (*a.shape, *b.shape), strict=True))
 
 
-def _type(a: Any, b: Any, *, labels: Labels, precision: Any) -> Any:
+def _type(a: Any, b: Any, *, labels: Labels, **_: Any) -> Any:
     sizes = _sizes(a, b, labels)
     return type_like(a, tuple(sizes[label] for label in labels.out))
 
 
-def _in_jax(a: jax.Array, b: jax.Array, *, labels: Labels, precision: Any) -> jax.Array:
+def _in_jax(a: jax.Array, b: jax.Array, *, labels: Labels, precision: Any, **_: Any) -> jax.Array:
     return jnp.einsum(a, labels.a, b, labels.b, labels.out, precision=precision)
 
 
-def _on_cpu(a: jax.Array, b: jax.Array, *, labels: Labels, precision: Any) -> jax.Array:
+def _on_cpu(
+    a: jax.Array, b: jax.Array, *, labels: Labels, precision: Any, is_last: bool
+) -> jax.Array:
     sizes = _sizes(a, b, labels)
     shape = tuple(sizes[label] for label in labels.out)
     summed = [label for label in labels.a if label not in labels.out]
     terms = math.prod(sizes[label] for label in summed)
     if 0 in sizes.values():
         return jnp.zeros(shape, np.float32)
-    # In a weight's gradient, the terms are the samples, and so come last in neither operand.
-    is_gradient = bool(summed) and labels.a[-1] in labels.out and labels.b[-1] in labels.out
-    if is_gradient and terms <= _FEW_TERMS and math.prod(shape) >= _LARGE_RESULT:
+    if is_last and terms <= _FEW_TERMS and math.prod(shape) >= _LARGE_RESULT:
         return _sum_of_outer_products(a, b, labels, summed)
     innermost = [label for label in labels.out if sizes[label] > 1][-1:]
     if innermost and innermost[0] not in labels.b:
@@ -125,32 +136,35 @@ def _as_matrices(labels: Labels, sizes: dict[int, int]) -> list[_Axis] | None:
 
     outer = merged(labels.out)
     depth, *more_depth = merged([n for n in labels.a if n not in labels.out]) or [_Axis()]
-    if more_depth or not outer:
+    if more_depth or depth.size == 1 or not outer:
         return None
     columns = outer.pop()
     if columns.in_a or 1 not in (columns.in_b, depth.in_b):
         return None
     rows = max((axis for axis in outer if not axis.in_b), default=_Axis())
-    return [*(axis for axis in outer if axis is not rows), rows, depth, columns]
+    outer = [axis for axis in outer if axis is not rows]
+    if outer and rows.size * depth.size * columns.size < _SMALLEST_IN_A_BATCH:
+        return None
+    return [*outer, rows, depth, columns]
 
 
-def _gradient_of_a(cotangent: Any, a: Any, b: Any, *, labels: Labels, precision: Any) -> jax.Array:
+def _gradient_of_a(cotangent: Any, a: Any, b: Any, *, labels: Labels, **options: Any) -> jax.Array:
     turned = Labels(labels.out, labels.b, labels.a)
-    return contract(cotangent, b, labels=turned, precision=precision)
+    return contract(cotangent, b, labels=turned, precision=options["precision"])
 
 
-def _gradient_of_b(cotangent: Any, a: Any, b: Any, *, labels: Labels, precision: Any) -> jax.Array:
+def _gradient_of_b(cotangent: Any, a: Any, b: Any, *, labels: Labels, **options: Any) -> jax.Array:
     turned = Labels(labels.a, labels.out, labels.b)
-    return contract(a, cotangent, labels=turned, precision=precision)
+    return contract(a, cotangent, labels=turned, precision=options["precision"])
 
 
 def _batch(
-    operands: Sequence[Any], axes: Sequence[int | None], *, labels: Labels, precision: Any
+    operands: Sequence[Any], axes: Sequence[int | None], *, labels: Labels, **options: Any
 ) -> tuple[jax.Array, int]:
     pairs = zip(operands, axes, strict=True)
     a, b = (x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs)
     batched = labels.with_axis(a=axes[0] is not None, b=axes[1] is not None, out=True)
-    return contract(a, b, labels=batched, precision=precision), 0
+    return contract(a, b, labels=batched, **options), 0
 
 
 _product.def_abstract_eval(_type)

@@ -11,6 +11,7 @@ from fedjax_act.tracing import Operation, Program, Value
 
 # The name of an operation whose parameters are those of `contract`.
 PRODUCT = "product"
+ADDITIONS = ("add", "add_any")
 
 
 def with_products(program: Program) -> Program:
@@ -28,6 +29,10 @@ def with_products(program: Program) -> Program:
                 operation = _with_transposed_result(source, operation)
         made_by |= dict.fromkeys(operation.outputs, operation)
         operations.append(operation)
+    last = _last_terms(program)
+    for place, operation in enumerate(operations):
+        if operation.name == PRODUCT and operation.outputs[0] in last:
+            operations[place] = operation._replace(params=operation.params | {"is_last": True})
     return pruned(program._replace(operations=operations))
 
 
@@ -35,6 +40,13 @@ def count_uses(program: Program) -> Counter[Value]:
     """Returns how often each value is an operation's input or the program's output."""
     inputs = (value for operation in program.operations for value in operation.inputs)
     return Counter([*inputs, *program.outputs])
+
+
+def _last_terms(program: Program) -> set[Value]:
+    """Returns the outputs, and the terms of those that are sums, as where a loss has a penalty."""
+    outputs = set(program.outputs)
+    sums = (each for each in program.operations if each.name in ADDITIONS)
+    return outputs.union(*(each.inputs for each in sums if each.outputs[0] in outputs))
 
 
 def _is_plain(dot: Operation) -> bool:

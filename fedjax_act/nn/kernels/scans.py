@@ -12,16 +12,15 @@ from typing import Any, TypeAlias
 
 from jax import lax
 
-from fedjax_act.nn.kernels.products import PRODUCT, count_uses
+from fedjax_act.nn.kernels.products import ADDITIONS, PRODUCT, count_uses
 from fedjax_act.nn.kernels.programs import producers, pruned
 from fedjax_act.tracing import Operation, Program, Value
 
 # Gets a program and the arrays of its inputs, and returns those of its outputs.
 Evaluate: TypeAlias = Callable[[Program, Sequence[Any]], list[Any]]
 
-_ADDITIONS = ("add", "add_any")
 # The sum of these over all steps is the same operation on the sums of their inputs.
-_LINEAR = (*_ADDITIONS, "concatenate", "neg", "reshape", "slice", "split", "squeeze", "transpose")
+_LINEAR = (*ADDITIONS, "concatenate", "neg", "reshape", "slice", "split", "squeeze", "transpose")
 
 
 def run_scan(scan: Operation, body: Program, arrays: list[Any], evaluate: Evaluate) -> list[Any]:
@@ -131,7 +130,7 @@ class _Loop:
         if last is first:
             return []
         source = self.made_by.get(last)
-        if source is None or source.name not in _ADDITIONS:
+        if source is None or source.name not in ADDITIONS:
             return None
         for total, term in (source.inputs, source.inputs[::-1]):
             if (terms := self._terms_added(first, total)) is not None:
@@ -170,11 +169,9 @@ class _Loop:
     def _over_steps(self, product: Operation, result: Value, *, summed: bool) -> Operation:
         """Returns one product for all steps, which stacks their results or else adds them up."""
         a, b = (value not in self.constants for value in product.inputs)
-        params = product.params | {
-            "labels": product.params["labels"].with_axis(a=a, b=b, out=not summed)
-        }
+        labels = product.params["labels"].with_axis(a=a, b=b, out=not summed)
         inputs = [x if x in self.constants else self._sequence_of(x) for x in product.inputs]
-        return Operation(PRODUCT, params, inputs, [result])
+        return Operation(PRODUCT, product.params | {"labels": labels}, inputs, [result])
 
     def _sequence_of(self, value: Value) -> Value:
         if value in self.scanned:

@@ -30,11 +30,11 @@ struct Contraction {
 // Copies b into panels that stay in the cache, while bands of a pass by.
 struct ByPanels : Contraction {
   static constexpr Index kStrip = kLanes == 16 ? 64 : 16;  // the width of `multiply`'s tile
-  static constexpr Index kBand = 48, kPanel = 256;
+  static constexpr Index kBand = 48, kPanelDepth = 192, kPanelWidth = 384;
 
   void compute() const {
-    const Index width = even_piece(columns, kPanel, kStrip);
-    const Index most_terms = even_piece(depth, kPanel, 1);
+    const Index width = even_piece(columns, kPanelWidth, kStrip);
+    const Index most_terms = even_piece(depth, kPanelDepth, 1);
     const Scratch panel(most_terms * width), band(most_terms * kBand);
     for (Index n = 0; n < columns; n += width) {
       const ByPanels piece{part(0, rows, n, width)};
@@ -63,6 +63,7 @@ struct ByPanels : Contraction {
   void pack(const Matrices& from, Index terms, const Matrices& strips) const {
     for (Index k = 0; k < terms; k++) {
       for (Index n = 0; n < columns; n += kLanes) {
+        __builtin_prefetch(from.at(0, k + 8) + n);
         store(strips.at(n / kStrip, k) + n % kStrip, load(from.at(0, k) + n, columns - n));
       }
     }
@@ -248,6 +249,9 @@ inline void contract(const Team& team, const Contraction& first,
   const bool by_rows = few_rows && first.b.step == 1 && first.columns >= 4 * kLanes;
   const bool by_columns =
       few_rows && first.b.pitch == 1 && first.a.step == 1 && first.depth >= 8 * kLanes;
+  // Such a b, like one head of attention, stays in the nearest cache as it is.
+  const bool is_small = first.b.step == 1 && first.columns % kLanes == 0 &&
+                        first.columns <= 4 * kLanes && first.depth <= 128;
 
   const Index cuts = divide_up(threads, count);
   const bool cuts_rows = first.rows > first.columns;
@@ -274,6 +278,8 @@ inline void contract(const Team& team, const Contraction& first,
         ByRowsOfB{piece}.compute();
       } else if (by_columns) {
         ByColumnsOfB{piece}.compute();
+      } else if (is_small) {
+        multiply(piece.a, piece.b, piece.c, 1, piece.rows, piece.depth, piece.columns, false);
       } else {
         ByPanels{piece}.compute();
       }

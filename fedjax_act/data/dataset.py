@@ -106,17 +106,21 @@ class Dataset:
         """
         if self.has_features:
             return _feature_statistics(self.train["x"])
-        pixels = self.train["x"].reshape(-1, self.train["x"].shape[-1])
-        # Histograms, block by block, are exact and need no float copy of the images.
-        counts = np.zeros((pixels.shape[1], 256))
-        for start in range(0, len(pixels), 2**20):
-            for channel, block in enumerate(pixels[start : start + 2**20].T):
-                counts[channel] += np.bincount(block, minlength=256)
-        shares = counts / len(pixels)
-        levels = np.arange(256) / 255
-        mean = shares @ levels
-        deviation = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(axis=1))
-        return tuple(mean.tolist()), tuple(np.where(deviation > 0, deviation, 1).tolist())
+        return _pixel_statistics(self.train["x"])
+
+
+def _pixel_statistics(images: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    rows = images.reshape(len(images), -1)
+    # In float32, the squares of 256 pixels still add up exactly. A block also stays in the cache.
+    step = min(256, max(1, 2**17 // rows.shape[1]))
+    totals = np.zeros((2, rows.shape[1]))
+    for start in range(0, len(rows), step):
+        block = rows[start : start + step].astype(np.float32)
+        totals[0] += block.sum(0)
+        totals[1] += np.einsum("ij,ij->j", block, block)
+    mean, square = totals.reshape(2, -1, images.shape[-1]).sum(1) / images[..., 0].size
+    deviation = np.sqrt(np.maximum(square - mean**2, 0)) / 255
+    return tuple((mean / 255).tolist()), tuple(np.where(deviation > 0, deviation, 1).tolist())
 
 
 def _feature_statistics(rows: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:

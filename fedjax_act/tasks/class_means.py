@@ -5,7 +5,7 @@ Each returns a value for every group, as scikit-learn would for that group's wei
 
 import numpy as np
 
-from fedjax_act.tasks.groups import Groups, ratio
+from fedjax_act.tasks.groups import Groups, bin_sums, ratio
 
 
 def balanced_accuracy(predicted: np.ndarray, labels: np.ndarray, groups: Groups) -> np.ndarray:
@@ -33,27 +33,30 @@ def auc(logits: np.ndarray, labels: np.ndarray, groups: Groups) -> np.ndarray:
     classes = [1] if len(odds) == 2 else range(len(odds))
     areas = [_area(odds[each] / totals, labels == each, groups) for each in classes]
     owners = np.tile(np.arange(groups.count), len(areas))
-    return _mean_where_defined(np.concatenate(areas), owners, groups.count)
+    return _mean_where_defined(np.concatenate(areas, axis=-1), owners, groups.count)
 
 
 def _area(scores: np.ndarray, is_positive: np.ndarray, groups: Groups) -> np.ndarray:
     """Returns the chance that a positive sample outranks a negative one. A tie counts half."""
     order = _by_group_and_score(scores, is_positive, groups)
-    scores, ids, weights = scores[order], groups.ids[order], groups.weights[order]
-    is_positive = is_positive[order]
-    negatives_before = np.concatenate([[0], np.where(is_positive, 0, weights).cumsum()])
-    at_groups = negatives_before[np.searchsorted(ids, np.arange(groups.count + 1))]
+    scores, places, groups = scores[order], np.flatnonzero(is_positive[order]), groups.take(order)
+    ids, positives = groups.ids, groups.take(places)
+    # For each place in the order, and for its end, the weight of the negative samples before it.
+    before = np.zeros((*groups.weights.shape[:-1], len(order) + 1))
+    before[..., 1:] = groups.weights
+    before[..., 1 + places] = 0
+    before.cumsum(axis=-1, out=before)
+    at_groups = before[..., np.searchsorted(ids, np.arange(groups.count + 1))]
 
     # A level is a stretch of samples with the same group and score.
     starts_level = (scores[1:] != scores[:-1]) | (ids[1:] != ids[:-1])
     borders = np.flatnonzero(np.concatenate([[True], starts_level, [True]]))
-    places = np.flatnonzero(is_positive)
     ends = np.searchsorted(borders, places, side="right")
-    halfway = (negatives_before[borders[ends - 1]] + negatives_before[borders[ends]]) / 2
+    halfway = (before[..., borders[ends - 1]] + before[..., borders[ends]]) / 2
 
-    owners, positive = ids[places], weights[places]
-    outranked = np.bincount(owners, positive * (halfway - at_groups[owners]), groups.count)
-    return ratio(outranked, np.bincount(owners, positive, groups.count) * np.diff(at_groups))
+    outranked = positives.weights * (halfway - at_groups[..., positives.ids])
+    pairs = bin_sums(positives.ids, positives.weights, groups.count) * np.diff(at_groups)
+    return ratio(bin_sums(positives.ids, outranked, groups.count), pairs)
 
 
 def _by_group_and_score(scores: np.ndarray, is_positive: np.ndarray, groups: Groups) -> np.ndarray:
@@ -85,13 +88,13 @@ def _count_by_class(
     of_label, of_prediction = pair_of[: len(labels)], pair_of[len(labels) :]
     return (
         pairs // classes,
-        np.bincount(of_label, groups.weights * (predicted == labels), len(pairs)),
-        np.bincount(of_label, groups.weights, len(pairs)),
-        np.bincount(of_prediction, groups.weights, len(pairs)),
+        bin_sums(of_label, groups.weights * (predicted == labels), len(pairs)),
+        bin_sums(of_label, groups.weights, len(pairs)),
+        bin_sums(of_prediction, groups.weights, len(pairs)),
     )
 
 
 def _mean_where_defined(values: np.ndarray, owners: np.ndarray, count: int) -> np.ndarray:
     defined = ~np.isnan(values)
-    sums = np.bincount(owners[defined], values[defined], count)
-    return ratio(sums, np.bincount(owners[defined], minlength=count))
+    sums = bin_sums(owners, np.where(defined, values, 0), count)
+    return ratio(sums, bin_sums(owners, defined, count))

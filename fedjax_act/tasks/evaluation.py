@@ -14,7 +14,7 @@ from fedjax_act.nn.adapter import Model, apply
 from fedjax_act.nn.kernels.shared_scan import is_worth_sharing, shared_scan
 from fedjax_act.nn.moments import widened
 from fedjax_act.tasks.classification import Classification
-from fedjax_act.tasks.groups import Groups
+from fedjax_act.tasks.groups import Groups, bin_sums
 from fedjax_act.tasks.task import Metric, Task, WholeSetMetric, metrics_of
 from fedjax_act.trees import PyTree, count_rows, take_rows
 
@@ -107,7 +107,7 @@ def by_group(
     metrics: Mapping[str, Metric], measured: Measured, labels: np.ndarray, groups: Groups
 ) -> dict[str, np.ndarray]:
     """Returns each metric for each group, in NumPy. It is NaN for a group without samples."""
-    has_samples = np.bincount(groups.ids, minlength=groups.count) > 0
+    has_samples = bin_sums(groups.ids, groups.weights, groups.count) > 0
     values = {}
     for name, metric in metrics.items():
         if isinstance(metric, WholeSetMetric):
@@ -115,7 +115,10 @@ def by_group(
         elif metric.is_plain_mean:
             found = groups.means(measured[name])
         else:
-            found = jax.vmap(metric.finish)(jax.tree.map(groups.means, measured[name]))
+            finish = jax.vmap(metric.finish)
+            if groups.weights.ndim > 1:
+                finish = jax.vmap(finish)
+            found = finish(jax.tree.map(groups.means, measured[name]))
         values[name] = np.where(has_samples, found, np.nan)
     return values
 

@@ -7,7 +7,11 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Groups:
-    """Says of each sample which of `count` groups it is in, and how much it weighs there."""
+    """Says of each sample which of `count` groups it is in, and how much it weighs there.
+
+    The weights are [samples], or [weightings, samples] to get a row of results for each weighting.
+    A sample of weight 0 counts as absent.
+    """
 
     ids: np.ndarray
     weights: np.ndarray
@@ -18,17 +22,29 @@ class Groups:
         """Returns one group of so many samples, which all weigh the same."""
         return cls(np.zeros(samples, int), np.ones(samples), 1)
 
-    def take(self, chosen: np.ndarray) -> "Groups":
-        return Groups(self.ids[chosen], self.weights[chosen], self.count)
+    def take(self, rows: np.ndarray) -> "Groups":
+        """Returns the groups of the samples that have these numbers."""
+        return Groups(self.ids.take(rows), self.weights.take(rows, axis=-1), self.count)
 
     def means(self, rows: np.ndarray) -> np.ndarray:
         """Returns each group's weighted mean of its samples' rows, or NaN if it has none."""
-        totals = np.bincount(self.ids, self.weights, self.count)
+        totals, is_present = bin_sums(self.ids, self.weights, self.count), self.weights > 0
+
+        def mean(column: np.ndarray) -> np.ndarray:
+            weighted = self.weights * np.where(is_present, column, 0)  # A loss may be infinite.
+            return ratio(bin_sums(self.ids, weighted, self.count), totals)
+
         if rows.ndim == 1:
-            return ratio(np.bincount(self.ids, self.weights * rows, self.count), totals)
+            return mean(rows)
         columns = rows.reshape(len(rows), np.prod(rows.shape[1:], dtype=int)).T
-        sums = [np.bincount(self.ids, self.weights * column, self.count) for column in columns]
-        return ratio(np.array(sums), totals).T.reshape(self.count, *rows.shape[1:])
+        return np.stack(list(map(mean, columns)), -1).reshape(*totals.shape, *rows.shape[1:])
+
+
+def bin_sums(bins: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
+    """Adds up the last axis of `values` into `count` bins."""
+    if values.ndim == 1:
+        return np.bincount(bins, values, count)
+    return np.array([np.bincount(bins, row, count) for row in values])
 
 
 def ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

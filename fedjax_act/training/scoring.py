@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from fedjax_act.tasks.scores import Line, Score, scores_of
 from fedjax_act.tasks.task import Task, metrics_of
 from fedjax_act.training.client_tests import ClientTest
 
-_VALUES_AT_ONCE = 2**18
+_WEIGHTS_AT_ONCE = 2**20
 
 
 class Tested(NamedTuple):
@@ -93,20 +93,14 @@ class Scoring:
     def _on_subsets(
         self, measured: Measured, labels: np.ndarray, groups: Groups, subsets: np.ndarray
     ) -> dict[str, np.ndarray]:
-        """Scores small subsets in one call, in which each of them has groups of its own."""
-        size = groups.count + sum(leaf.size for leaf in jax.tree.leaves(measured))
-        at_once = max(1, _VALUES_AT_ONCE // size)
+        """Scores many subsets in one call, as weightings, so that they share their sorting."""
+        table = groups.count * len(self.dataset.class_names)
+        at_once = max(1, _WEIGHTS_AT_ONCE // max(len(labels), table))
         found = []
         for start in range(0, len(subsets), at_once):
-            together = subsets[start : start + at_once]
-            numbers, rows = np.nonzero(together)
-            ids = numbers * groups.count + groups.ids[rows]
-            copies = Groups(ids, groups.weights[rows], len(together) * groups.count)
-            found.append(
-                by_group(metrics_of(self.task), _take(measured, rows), labels[rows], copies)
-            )
-        shape = len(subsets), groups.count
-        return {name: np.concatenate([f[name] for f in found]).reshape(shape) for name in found[0]}
+            weighted = replace(groups, weights=groups.weights * subsets[start : start + at_once])
+            found.append(by_group(metrics_of(self.task), measured, labels, weighted))
+        return {name: np.concatenate([each[name] for each in found]) for name in found[0]}
 
     def _of_clients_steadied(self, purpose: str) -> dict[str, np.ndarray]:
         """Where clients share a model and a split, a plain mean uses all samples of their classes.

@@ -74,6 +74,22 @@ def test_each_weighted_group_is_scored_by_itself():
     assert all(np.isnan(each[1]) for each in values.values())
 
 
+@given(st.integers(0, 10**6))
+def test_a_weighting_scores_as_if_its_samples_of_weight_0_were_absent(seed):
+    random = np.random.default_rng(seed)
+    measured = jax.tree.map(np.array, measure(WithPrecision(), DATA["x"].round(), DATA["y"]))
+    measured["loss"][0] = np.inf
+    ids, weights = random.integers(6, size=53), random.uniform(0.1, 2, (3, 53))
+    weights[random.random((3, 53)) < [[0.1], [0.5], [0.9]]] = 0
+    known = metrics_of(WithPrecision())
+    together = by_group(known, measured, DATA["y"], Groups(ids, weights, 6))
+    for number, kept in enumerate(weights > 0):
+        rows = jax.tree.map(lambda leaf, kept=kept: leaf[kept], measured)
+        alone = by_group(known, rows, DATA["y"][kept], Groups(ids[kept], weights[number, kept], 6))
+        for name, values in alone.items():
+            np.testing.assert_allclose(together[name][number], values, atol=1e-6, err_msg=name)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")  # of classes that a group lacks
 @given(st.integers(0, 10**6), st.sampled_from([2, 5]))
 def test_ties_and_missing_classes_count_as_in_scikit_learn(seed, classes):

@@ -7,7 +7,6 @@ Normalization for Federated Learning". The figures are those papers' authors'.
 
 import csv
 from collections import defaultdict
-from dataclasses import asdict
 from functools import cache
 from importlib import resources
 from typing import Any, NamedTuple
@@ -53,8 +52,13 @@ def is_published_score(task: str, score_name: str | None) -> bool:
 
 @cache
 def published_settings() -> list[Published]:
+    return _settings_in(_rows("activations.csv"))
+
+
+def _settings_in(activations: list[dict[str, str]]) -> list[Published]:
+    """Returns the settings of these rows of the activation paper, and all of the supplement's."""
     found: dict[Config, dict[float, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for row in _rows("activations.csv"):
+    for row in activations:
         options: dict[str, Any] = {name: row[name] for name in _IDENTITY}
         if row["clients"]:
             options |= {name: float(row[name]) for name in ("participation", "alpha", "lr")}
@@ -71,20 +75,24 @@ def published_settings() -> list[Published]:
 
 def nearest_published(setting: Setting) -> Match | None:
     """Returns the nearest with the same data, model, algorithm and activation, if any is near."""
-    candidates = _by_identity().get(tuple(setting[name] for name in _IDENTITY), [])
+    candidates = _with_identity(tuple(setting[name] for name in _IDENTITY))
     matches = [Match(each, _differences(setting, theirs, each)) for each, theirs in candidates]
     best = min(matches, key=lambda match: len(match.differences), default=None)
     return best if best and len(best.differences) <= _MOST_DIFFERENCES else None
 
 
 @cache
-def _by_identity() -> dict[tuple[str, ...], list[tuple[Published, Setting]]]:
-    index = defaultdict(list)
-    for each in published_settings():
-        theirs = asdict(each.config)
-        acting = {name: theirs[name] for name in _acting(each.config)}
-        index[tuple(theirs[name] for name in _IDENTITY)].append((each, acting))
-    return dict(index)
+def _with_identity(identity: tuple[str, ...]) -> list[tuple[Published, Setting]]:
+    def matches(options: dict[str, Any]) -> bool:
+        return tuple(options[name] for name in _IDENTITY) == identity
+
+    # Resolving every row would take a second.
+    settings = _settings_in(list(filter(matches, _rows("activations.csv"))))
+    return [
+        (each, {name: getattr(each.config, name) for name in _acting(each.config)})
+        for each in settings
+        if matches(vars(each.config))
+    ]
 
 
 def _differences(ours: Setting, theirs: Setting, published: Published) -> list[str]:
@@ -110,5 +118,6 @@ def _acting(config: Config) -> list[str]:
     return [name for name in SETTING_OPTIONS if name not in idle]
 
 
+@cache
 def _rows(name: str) -> list[dict[str, str]]:
     return list(csv.DictReader(resources.files(__name__).joinpath(name).read_text().splitlines()))

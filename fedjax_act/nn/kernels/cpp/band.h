@@ -40,10 +40,10 @@ class Band {
   // The band of an image that comes so many after this one.
   Band later(Index images) const { return at(memory_ + images * floats()); }
 
-  // For a reader that keeps off the padding, which is then left unwritten.
-  Band without_padding() const {
+  // For a reader that keeps to the real lines. The others are then left unwritten.
+  Band only_real_lines() const {
     Band band = *this;
-    band.is_padded_ = false;
+    band.clears_padding_lines_ = false;
     return band;
   }
 
@@ -55,19 +55,21 @@ class Band {
     return number >= layer_.down.padding && number < layer_.down.padding + layer_.in.height;
   }
 
-  // Brings in the lines that these rows need and those before them did not.
+  // Brings in the lines that these rows need and those before them did not. The padding's
+  // gradient is never read, and so is not cleared.
   void advance(const Rows& rows) const {
     for (Index number = end_of(rows.first); number < end_of(rows.last); number++) {
       float* const to = line(number);
-      const bool real = is_real(number);
-      if (real) layer_.read_input(rows.image, number - layer_.down.padding, to + before_);
-      if (is_padded_) {
-        std::fill(to, to + (real ? before_ : after_), 0.f);
-        std::fill(to + after_, to + length_, 0.f);
-        if (with_gradient_) std::fill_n(gradient(number), length_, 0.f);
-      } else if (real && with_gradient_) {
-        std::fill(gradient(number) + before_, gradient(number) + after_, 0.f);
+      if (!is_real(number)) {
+        if (clears_padding_lines_) std::fill_n(to, length_, 0.f);
+        continue;
       }
+      const bool is_skipped = down_.reach < down_.step && number % down_.step >= down_.reach;
+      if (is_skipped && !with_gradient_) continue;
+      std::fill(to, to + before_, 0.f);
+      std::fill(to + after_, to + length_, 0.f);
+      layer_.read_input(rows.image, number - layer_.down.padding, to + before_);
+      if (with_gradient_) std::fill(gradient(number) + before_, gradient(number) + after_, 0.f);
     }
   }
 
@@ -92,6 +94,6 @@ class Band {
   const Layer& layer_;
   Places down_;
   Index pitch_, before_, after_, length_, lines_;
-  bool with_gradient_, is_padded_ = true;
+  bool with_gradient_, clears_padding_lines_ = true;
   float* memory_ = nullptr;
 };

@@ -37,17 +37,11 @@ struct Window {
   }
 };
 
-struct Identity {
-  static void forward(const Window& in, float* y) {
-    std::copy_n(in.taps[0].value, in.places * in.pitch, y);
-  }
-  static void backward(const Window& in, const float* dy, float*) {
-    std::copy_n(dy, in.places * in.pitch, in.taps[0].gradient);
-  }
-};
-
 struct Depthwise {
-  static void forward(const Window& in, float* y) { sum_places<8>(in, 0, y); }
+  static void forward(const Window& in, float* y) {
+    if (in.taps.size() == 9) return sum_taps<9>(in, y);
+    sum_places<8>(in, 0, y);
+  }
 
   static void backward(const Window& in, const float* dy, float* d_kernel) {
     const Index size = in.layer.across.size;
@@ -57,6 +51,25 @@ struct Depthwise {
   }
 
  private:
+  // The weights of a small window stay in registers.
+  template <int kTaps>
+  static INLINE void sum_taps(const Window& in, float* y) {
+    const Index step = in.step, pitch = in.pitch, end = in.places * pitch;
+    const float* values[kTaps];
+    UNROLL for (int t = 0; t < kTaps; t++) values[t] = in.taps[t].value;
+    for (Index c = 0; c < in.channels; c += kLanes) {
+      Vector weights[kTaps];
+      UNROLL for (int t = 0; t < kTaps; t++) {
+        weights[t] = load(in.layer.kernel + in.taps[t].weight + c, in.channels - c);
+      }
+      for (Index own = c, at = c; own < end; own += pitch, at += step) {
+        Vector sum{};
+        UNROLL for (int t = 0; t < kTaps; t++) sum += load(values[t] + at) * weights[t];
+        store(y + own, sum);
+      }
+    }
+  }
+
   // The sums of `kPlaces` places stay in registers. Fewer at a time finish the line.
   template <int kPlaces>
   static INLINE void sum_places(const Window& in, Index place, float* y) {
@@ -124,7 +137,7 @@ struct Depthwise {
     for (Index pixel = 0; pixel < places + kTaps - 1; pixel++) {
       UNROLL for (int j = kTaps - 1; j > 0; j--) recent[j] = recent[j - 1];
       recent[0] = pixel < places ? load(dy + pixel * pitch) : Vector{};
-      const Vector value = load(values + pixel * step);
+      const Vector value = in_register(load(values + pixel * step));
       Vector gradient = load(gradients + pixel * step);
       UNROLL for (int j = 0; j < kTaps; j++) {
         d_weights[j] += value * recent[j], gradient += weights[j] * recent[j];
@@ -177,7 +190,9 @@ struct MaxPool {
   // `visit` gets where a vector is in the output's line, and a loop over its window's pixels.
   template <class Visit>
   static INLINE void for_each_vector(const Window& in, Visit visit) {
-    const Tap* const taps = in.taps.data();
+    Tap whole[std::max(kWhole, 1)];  // A copy can stay in registers.
+    UNROLL for (int t = 0; t < kWhole; t++) whole[t] = in.taps[t];
+    const Tap* const taps = kWhole ? whole : in.taps.data();
     const Index count = kWhole ? kWhole : in.taps.size();
     const Index places = in.places, channels = in.channels, pitch = in.pitch, step = in.step;
     const Index stride = in.layer.across.stride, width = in.layer.in.width;
@@ -231,7 +246,7 @@ class Channelwise {
                     Places::of(layer_.across, layer_.out.width), 1, with_gradient);
     pool.for_each(parts_, [&](Index part) {
       const Scratch memory(plan.floats()), line(layer_.out.width * layer_.out.pitch());
-      const Band band = plan.at(memory);
+      const Band band = plan.at(memory).only_real_lines();
       Window window{layer_};
       const Index end = layer_.images * (part + 1) / parts_;
       for (Index image = layer_.images * part / parts_; image < end; image++) {

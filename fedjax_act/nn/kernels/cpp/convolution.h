@@ -24,7 +24,7 @@ class Convolution {
 
     // Each part has a gradient of the kernel to finish and to add, so many parts must be larger.
     const Index wanted =
-        std::max(std::min<Index>(all / kFewestInPart, 8), all / (4 * kFewestInPart));
+        std::max(std::min<Index>(all / kFewestInPart, 4), all / (4 * kFewestInPart));
     // An even number, since the number of threads usually is.
     parts_ =
         together_ ? 1 : std::clamp<Index>(wanted, 2, std::min(layer.images, kMostParts)) / 2 * 2;

@@ -82,7 +82,7 @@ struct Direct : Untransformed {
 
   // Taps of several lines are a fixed distance apart only in a band that never wraps around.
   Band band(Index rows, bool with_gradient) const {
-    if (by_tap(layer)) return Band(layer, down, across, rows, with_gradient).without_padding();
+    if (by_tap(layer)) return Band(layer, down, across, rows, with_gradient).only_real_lines();
     return Band(layer, down, across, down.count, with_gradient);
   }
 

@@ -122,18 +122,29 @@ struct Transposed {
   }
 };
 
+// Unrolling the longer loops of the larger tiles would gain little, and slow the build.
+template <int kCount, bool kUnrolled, class Step>
+INLINE void repeat(Step step) {
+  if constexpr (kUnrolled) {
+    UNROLL for (int i = 0; i < kCount; i++) step(i);
+  } else {
+    for (int i = 0; i < kCount; i++) step(i);
+  }
+}
+
 // Down the columns of the tile that `read(row, column)` gives, then along its rows.
 template <class Transform, class Read, class Write>
 INLINE void both_ways(Read read, Write write) {
   constexpr int kFrom = Transform::kFrom, kTo = Transform::kTo;
+  constexpr bool kSmall = std::max(kFrom, kTo) <= 6;
   Vector halfway[kFrom][kTo], before[kFrom], after[kTo];
-  UNROLL for (int j = 0; j < kFrom; j++) {
+  repeat<kFrom, kSmall>([&](int j) LAMBDA {
     UNROLL for (int i = 0; i < kFrom; i++) before[i] = read(i, j);
     Transform::apply(before, halfway[j]);
-  }
-  UNROLL for (int i = 0; i < kTo; i++) {
+  });
+  repeat<kTo, kSmall>([&](int i) LAMBDA {
     UNROLL for (int j = 0; j < kFrom; j++) before[j] = halfway[j][i];
     Transform::apply(before, after);
     UNROLL for (int j = 0; j < kTo; j++) write(i, j, after[j]);
-  }
+  });
 }

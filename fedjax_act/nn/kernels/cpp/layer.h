@@ -119,12 +119,11 @@ struct Layer {
 
  private:
   // One vector of channels, whose coefficients and sums stay in registers, over some pixels.
-  template <class Lanes, class Left>
+  template <class Lanes>
   struct Run {
     Index channel, first, last, channels, pitch;
-    // These are constants where they fill the vector.
-    Lanes lanes;  // that are read and written of each pixel
-    Left left;    // the channels from `channel` on
+    Lanes lanes;  // that are read and written of each pixel, as a constant where they are all
+    Index left = channels - channel;
 
     // `visit` gets where the vector is in the array's line and in scratch. No processor foresees
     // that order, so it also gets a place to prefetch, which moves through the next pixels in
@@ -148,16 +147,15 @@ struct Layer {
     const Index whole = channels / kLanes * kLanes, rest = channels - whole;
     // A last vector that is not full goes first. It can then spill into the next pixels, which are
     // written later, as long as it stays within the line.
-    if (rest) {
-      const Index spilling = std::max<Index>(0, width - (kLanes - rest - 1) / channels - 1);
-      if (spilling) visit(Run<Whole, Index>{whole, 0, spilling, channels, pitch, {}, rest});
-      visit(Run<Index, Index>{whole, spilling, width, channels, pitch, rest, rest});
-    }
-    const Index pixels = channels > 64 ? 8 : 16;
+    const Index spilling =
+        rest ? std::max<Index>(0, width - divide_up(kLanes - rest, channels)) : 0;
+    if (spilling) visit(Run<Whole>{whole, 0, spilling, channels, pitch, {}});
+    if (rest) visit(Run<Index>{whole, spilling, width, channels, pitch, rest});
+    const Index pixels = channels > 64 ? 8 : 32;
     for (Index first = 0; first < width; first += pixels) {
       const Index last = std::min(width, first + pixels);
       for (Index channel = 0; channel < whole; channel += kLanes) {
-        visit(Run<Whole, Whole>{channel, first, last, channels, pitch, {}, {}});
+        visit(Run<Whole>{channel, first, last, channels, pitch, {}});
       }
     }
   }

@@ -4,6 +4,7 @@
 #include "channelwise.h"
 #include "convolution.h"
 #include "direct.h"
+#include "identity.h"
 #include "winograd.h"
 
 // In the order of `OPERATIONS`.
@@ -16,7 +17,7 @@ void with_operation(Operation operation, const Layer& layer, Use use) {
     if (MaxPool<4>::suits(layer)) return use(Channelwise<MaxPool<4>>(layer));
     return use(Channelwise<MaxPool<0>>(layer));
   }
-  if (operation == Operation::kIdentity) return use(Channelwise<Identity>(layer));
+  if (operation == Operation::kIdentity) return use(Identity{layer});
   if (Winograd<3>::suits(layer)) return use(Convolution<Winograd<3>>(layer));
   if (Winograd<5>::suits(layer)) return use(Convolution<Winograd<5>>(layer));
   if (Pointwise::suits(layer)) return use(Convolution<Pointwise>(layer));

@@ -78,7 +78,8 @@ def _count_by_class(
     Returns each pair's group, and the weight of its samples that are rightly predicted as the
     class, that are labelled as it, and that are predicted as it.
     """
-    numbers = np.concatenate([labels, predicted])
+    numbers = np.concatenate([labels, predicted], dtype=np.int64)
+    numbers -= numbers.min(initial=0)  # A label that the model lacks may be negative.
     classes = int(numbers.max(initial=0)) + 1
     keys = np.concatenate([groups.ids, groups.ids], dtype=np.int64) * classes + numbers
     if groups.count * classes <= len(keys):

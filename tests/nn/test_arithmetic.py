@@ -226,6 +226,8 @@ def test_keys_and_bits_are_those_of_jax():
     assert "while" not in ours.lower(*arguments).as_text()
     expected = jax.jit(jax.vmap(draw))(*arguments)
     jax.tree.map(np.testing.assert_array_equal, ours(*arguments), expected)
+    without_kernels = jax.export.export(ours)(*arguments).call  # as on a GPU
+    jax.tree.map(np.testing.assert_array_equal, without_kernels(*arguments), expected)
 
 
 def test_other_generators_and_widths_are_left_to_jax():

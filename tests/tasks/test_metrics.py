@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from sklearn import metrics
 
 import fedjax_act as fa
+from fedjax_act.tasks.class_means import balanced_accuracy
 from fedjax_act.tasks.evaluation import by_group, measure
 from fedjax_act.tasks.groups import Groups
 from fedjax_act.tasks.scores import Score, summarize
@@ -114,6 +115,12 @@ def test_ties_and_missing_classes_count_as_in_scikit_learn(seed, classes):
             ],
             nan_ok=True,
         )
+
+
+def test_a_negative_label_stays_in_its_own_group():
+    groups = Groups(np.array([0, 0, 1, 1]), np.ones(4), 2)
+    predicted, labels = np.array([0, 1, 0, 1]), np.array([0, 1, -1, 1])
+    assert balanced_accuracy(predicted, labels, groups).tolist() == [1, 0.5]
 
 
 def test_evaluate_works_under_vmap_and_grad():

@@ -238,7 +238,7 @@ def test_the_released_codes_model():
     built = build_experiment(config, fa.Dataset(train=part, test=part, class_names=("a", "b")))
     model = built.model(built.inputs.hyperparameters)
     network = model.model
-    assert model.deviation == (0.2023, 0.1994, 0.2010)
+    np.testing.assert_array_equal(model.deviation, np.float32([0.2023, 0.1994, 0.2010]))
     assert network.act(1.0) == pytest.approx(0.8413447, abs=1e-6)  # The tanh form gives 0.841192.
     assert network.block_act is jax.nn.relu
 

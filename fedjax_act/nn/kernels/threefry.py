@@ -66,7 +66,8 @@ def _on_cpu(words: jax.Array, starts: jax.Array, *, count: int, as_keys: bool) -
 
 
 def _in_jax(words: jax.Array, starts: jax.Array, *, count: int, as_keys: bool) -> jax.Array:
-    counters = starts[..., None] + jnp.arange(count, dtype=np.uint32)
+    offsets = jax.lax.broadcasted_iota(np.uint32, (*starts.shape, count), starts.ndim)
+    counters = starts[..., None] + offsets
     operands = jnp.broadcast_arrays(words[..., :1], words[..., 1:], np.uint32(0), counters)
     first, second = threefry2x32_p.bind(*operands)
     return jnp.stack([first, second], axis=-1) if as_keys else first ^ second

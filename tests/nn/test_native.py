@@ -117,6 +117,8 @@ def test_random_layers(seed):
         ((2, 19, 35, 50), (2, 3), 9),  # So they do in a band that wraps around.
         ((1, 9, 40, 40), (1, 2), 20),  # A panel has several taps, but not all channels.
         ((9, 20, 20, 1), (5, 5), 6),  # One channel.
+        ((3, 30, 27, 3), (5, 5), 6),  # So few channels that tiles share a vector.
+        ((1, 70, 67, 2), (3, 3), 20),  # So they do in several bands.
         ((3, 4, 4, 70), (5, 5), 70),  # Winograd's larger tiles, with a large kernel.
         ((10, 1, 1, 3001), (1, 1), 129),  # A dense layer.
     ],

@@ -130,14 +130,15 @@ class Convolution {
   template <class Work>
   void for_each_chunk(Index part, bool with_gradient, Work work) const {
     const Index rows = scheme_.down.count, across = scheme_.across.count;
-    const Index input_pitch = Scheme::kGathers ? layer_.in.pitch() : 0, pitch = layer_.out.pitch();
+    const Index input_pitch = scheme_.gathered_pitch(), pitch = layer_.out.pitch();
+    const Index gradient_pitch = with_gradient && Scheme::kGathers ? layer_.in.pitch() : 0;
     auto stride = [&](Index pitch) {
       return pitch_for(chunk_images_ * chunk_rows_ * across * pitch);
     };
     const Band band = scheme_.band(chunk_rows_, with_gradient);
     const Scratch bands(Scheme::kUsesBand ? chunk_images_ * band.floats() : 0);
     const Scratch inputs(kPositions * stride(input_pitch)), outputs(kPositions * stride(pitch));
-    const Scratch d_inputs(with_gradient ? kPositions * stride(input_pitch) : 0);
+    const Scratch d_inputs(kPositions * stride(gradient_pitch));
 
     const Index start = layer_.images * part / parts_, end = layer_.images * (part + 1) / parts_;
     for (Index image = start; image < end; image += chunk_images_) {
@@ -151,7 +152,7 @@ class Convolution {
                    image + images == end && last == rows,
                    band.at(bands),
                    {inputs, stride(input_pitch), input_pitch},
-                   {d_inputs, stride(input_pitch), input_pitch},
+                   {d_inputs, stride(gradient_pitch), gradient_pitch},
                    {outputs, stride(pitch), pitch}});
       }
     }

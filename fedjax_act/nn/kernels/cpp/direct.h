@@ -45,6 +45,7 @@ struct Pointwise : Untransformed {
   }
 
   Cut taps() const { return {1, 1}; }
+  Index gathered_pitch() const { return layer.in.pitch(); }
   Band band(Index rows, bool with_gradient) const {
     return {layer, down, across, rows, with_gradient};
   }
@@ -75,6 +76,7 @@ struct Direct : Untransformed {
 
   static bool by_tap(const Layer& layer) { return layer.in.channels >= 48; }
 
+  Index gathered_pitch() const { return 0; }
   Cut taps() const {
     const Index most = by_tap(layer) ? 1 : kMostTerms / layer.in.channels;
     return Cut::evenly(layer.down.size * layer.across.size, most);

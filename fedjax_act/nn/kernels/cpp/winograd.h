@@ -30,6 +30,9 @@ struct Winograd {
   Places across{divide_up(layer.out.width, kTile), kTile, kSpan};
 
   Cut taps() const { return {1, 1}; }
+  Index gathered_pitch() const {
+    return tiles_share_vectors() ? layer.in.channels : layer.in.pitch();
+  }
   Band band(Index rows, bool with_gradient) const {
     return {layer, down, across, rows, with_gradient};
   }
@@ -49,6 +52,7 @@ struct Winograd {
   void gather_input(const Band& band, const Rows& rows, const Matrices& inputs) const {
     const Index pitch = layer.in.pitch();
     band.advance(rows);
+    if (tiles_share_vectors()) return gather_few_channels(band, rows, inputs);
     for (Index row = rows.first; row < rows.last; row++) {
       const float* lines[kSpan];
       for (int i = 0; i < kSpan; i++) lines[i] = band.line(row * kTile + i);
@@ -132,6 +136,40 @@ struct Winograd {
       store(tile + (kSpan * i + j) * stride, value);
     }
   };
+
+  bool tiles_share_vectors() const {
+    return 2 * layer.in.channels < kLanes && across.count * layer.in.channels >= kLanes;
+  }
+
+  // Each line is dealt out into `kTile` strips, by a pixel's place in its tile. A vector of a strip
+  // then holds the same position of several tiles, which are transformed at once.
+  void gather_few_channels(const Band& band, const Rows& rows, const Matrices& inputs) const {
+    const Index channels = layer.in.channels, pitch = layer.in.pitch();
+    const Index floats = across.count * channels, length = pitch_for(floats + kLanes);
+    const Index lines = (rows.last - rows.first) * kTile + kSize - 1;
+    const Index pixels = across.count * kTile + kSize - 1;
+    const Scratch scratch(lines * kTile * length);
+    const Matrices strips{scratch, kTile * length, length};
+    for (Index line = 0; line < lines; line++) {
+      const float* const from = band.line(rows.first * kTile + line);
+      for (Index phase = 0; phase < kTile; phase++) {
+        float* to = strips.at(line, phase);  // Each pixel overwrites the spare lanes of the last.
+        for (Index pixel = phase; pixel < pixels; pixel += kTile, to += channels) {
+          store(to, load(from + pixel * pitch));
+        }
+      }
+    }
+    for (Index row = 0; row < rows.last - rows.first; row++) {
+      for (Index next = 0; next < floats; next += kLanes) {
+        const Index at = std::min(next, floats - kLanes);  // The last one overlaps, to stay inside.
+        both_ways<Input>(
+            [&](int i, int j) {
+              return load(strips.at(row * kTile + i, j % kTile, at + j / kTile * channels));
+            },
+            Writer{inputs.at(0, row * across.count) + at, inputs.stride});
+      }
+    }
+  }
 
   Index output_length() const { return pitch_for(across.count * kTile * layer.out.pitch()); }
   Index real_lines(Index row) const {

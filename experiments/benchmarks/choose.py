@@ -8,6 +8,7 @@ on each core and one process with a thread on each. Each trial is saved, so a re
 """
 
 import argparse
+import itertools
 import sys
 import tempfile
 from collections.abc import Iterable
@@ -26,6 +27,7 @@ from worker import SideError, Worker
 from workload import WORKLOADS, TorchSettings, describe_machine
 
 _TEST_BATCH_SIZES = 10, 50, 250
+_TAKES, _CLOSE = 3, 0.7  # A candidate is close at this share of the best speed.
 _BUSY_PERCENT = 20
 _PATIENCE_SECONDS = 30
 _ONE_CORE = TorchSettings(threads=1)
@@ -40,10 +42,18 @@ class Trials(ExitStack):
         self.saved = Saved(out / "trials.json", machine=describe_machine(), torch=version("torch"))
 
     def best(self, kind: str, candidates: Iterable[TorchSettings]) -> TorchSettings:
-        return max(candidates, key=lambda settings: self.speed(kind, settings))
+        """Tries close candidates again in turn, since a shared machine's speed drifts."""
+        speeds = {settings: self.speed(kind, settings, 0) for settings in candidates}
+        close = [each for each, speed in speeds.items() if speed > _CLOSE * max(speeds.values())]
+        if kind == "training" and len(close) > 1:
+            for take, settings in itertools.product(range(1, _TAKES), close):
+                speeds[settings] = max(speeds[settings], self.speed(kind, settings, take))
+        return max(speeds, key=speeds.get)
 
-    def speed(self, kind: str, settings: TorchSettings) -> float:
-        label = f"{self.name}, {kind}: {settings.describe()}"
+    def speed(self, kind: str, settings: TorchSettings, take: int) -> float:
+        label = f"{self.name}, {kind}: {settings.describe()}" + (
+            f", take {take + 1}" if take else ""
+        )
 
         def measure() -> float:
             if (settings.processes, settings.threads) != (1, 1):

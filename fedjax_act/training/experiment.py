@@ -39,6 +39,7 @@ from fedjax_act.nn.adapter import initialize
 from fedjax_act.nn.conv.dispatch import convolution_method
 from fedjax_act.nn.cost import Cost
 from fedjax_act.nn.inputs import Standardized
+from fedjax_act.nn.kernels.arithmetic import with_compiled_arithmetic
 from fedjax_act.storage import resume
 from fedjax_act.storage.fitting import fit_weights
 from fedjax_act.storage.secret import new_secret
@@ -199,7 +200,10 @@ class Experiment:
         """
         model = self.model(inputs.hyperparameters)
         first_sample = take_rows(data["x"], jnp.arange(1))
-        variables = initialize(model, derive(key, Purpose.WEIGHTS), first_sample)
+        # JAX's own random bits are the same, but each layer's would be a loop to compile.
+        variables = with_compiled_arithmetic(
+            lambda: initialize(model, derive(key, Purpose.WEIGHTS), first_sample)
+        )
         if weights:
             variables = unflatten_dict(flatten_dict(variables) | flatten_dict(weights))
         else:

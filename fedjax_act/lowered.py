@@ -11,6 +11,12 @@ from jax.extend.mlir.dialects import func
 from jax.interpreters import mlir
 
 
+def lower_whole(jitted: Any, *arguments: Any) -> jax.stages.Lowered:
+    """Lowers a function with its constants inside. Newer JAX would make arguments of large ones."""
+    parameters = mlir.LoweringParameters(hoist_constants_as_args=False)
+    return jitted.trace(*arguments).lower(_private_parameters=parameters)
+
+
 def call_lowered(
     module: bytes, arguments: Sequence[jax.Array], types: Sequence[ShapedArray]
 ) -> list[jax.Array]:

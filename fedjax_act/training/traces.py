@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
-from fedjax_act.lowered import call_lowered
+from fedjax_act.lowered import call_lowered, lower_whole
 from fedjax_act.trees import PyTree
 
 
@@ -29,7 +29,7 @@ def make_trace(function: Callable[..., PyTree], arguments: Sequence[PyTree]) -> 
         # Returning the arguments keeps the unused ones. `keep_unused` would keep all dead code too.
         return function(*structure.unflatten(leaves)), leaves
 
-    lowered = jax.jit(on_leaves).lower(*leaves)
+    lowered = lower_whole(jax.jit(on_leaves), *leaves)
     module: Any = lowered.compiler_ir()
     module.operation.write_bytecode(bytecode := io.BytesIO())
     outputs, results = jax.tree.flatten(lowered.out_info[0])

@@ -120,6 +120,15 @@ def test_steps_may_call_python():
     assert seen == [0, 1, 2]
 
 
+def test_a_step_may_hold_large_constants():
+    def step(total, number):
+        return total + jnp.asarray(TERMS)[number], None
+
+    scan = jax.jit(lambda sizes: shared_scan(step, TERMS[0], sizes)[0])
+    assert is_shared(scan.lower(SIZES))
+    np.testing.assert_array_equal(scan(SIZES), from_largest(TERMS, SIZES))
+
+
 def test_workers_read_the_operands_where_they_are(monkeypatch):
     terms, read = jnp.asarray(TERMS), []
     load = scan_workers.load_worker

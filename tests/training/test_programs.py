@@ -78,6 +78,12 @@ def is_traced_by_a_new_process(identity="a program"):
     return bool(made)
 
 
+def test_a_trace_holds_its_large_constants():
+    table = np.arange(1000, dtype=np.float32)
+    trace = make_trace(lambda x: x * table, (np.float32(2),))
+    np.testing.assert_array_equal(jax.jit(partial(call_trace, trace))(np.float32(3)), 3 * table)
+
+
 def first_test(experiment):
     compiled = CompiledRound(experiment)
     placed = compiled.to_devices(compiled.initial_state(experiment), experiment.inputs)

@@ -16,6 +16,7 @@ from jax.core import ShapedArray, eval_jaxpr
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching
 
+from fedjax_act.lowered import lower_whole
 from fedjax_act.nn.kernels.build import target, uses_kernels
 from fedjax_act.nn.kernels.lowering import define_lowering
 from fedjax_act.nn.kernels.scan_workers import ADDRESS, describe_worker, load_worker
@@ -125,7 +126,8 @@ def _on_cores(
     sizes: jax.Array, *operands: jax.Array, body: ClosedJaxpr, sums: int, skips_empty: bool
 ) -> Sequence[jax.Array]:
     types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands]
-    module = jax.jit(partial(_work, body, sums), keep_unused=True).lower(ADDRESS, *types).as_text()
+    work = jax.jit(partial(_work, body, sums), keep_unused=True)
+    module = lower_whole(work, ADDRESS, *types).as_text()
     if "python_cpu_callback" in module:  # Text cannot hold the Python function.
         return _in_turn(sizes, *operands, body=body, sums=sums)
     stored = [_as_numbers(each) for each in operands]

@@ -1,4 +1,4 @@
-"""Calling a program that is already lowered to StableHLO, from inside `jit`."""
+"""Lowering a program to StableHLO that stands by itself, and calling that from inside `jit`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,10 +11,12 @@ from jax.extend.mlir.dialects import func
 from jax.interpreters import mlir
 
 
-def lower_whole(jitted: Any, *arguments: Any) -> jax.stages.Lowered:
+def lower_whole(
+    traced: jax.stages.Traced, platforms: tuple[str, ...] | None = None
+) -> jax.stages.Lowered:
     """Lowers a function with its constants inside. Newer JAX would make arguments of large ones."""
     parameters = mlir.LoweringParameters(hoist_constants_as_args=False)
-    return jitted.trace(*arguments).lower(_private_parameters=parameters)
+    return traced.lower(lowering_platforms=platforms, _private_parameters=parameters)
 
 
 def call_lowered(

@@ -30,6 +30,7 @@ from fedjax_act.config.trials import (
     trial_round,
 )
 from fedjax_act.config.user_code import UserCode, blamed_on, is_reference
+from fedjax_act.lowered import lower_whole
 from fedjax_act.nn.adapter import apply, initialize
 from fedjax_act.nn.conv.dispatch import convolution_method
 from fedjax_act.nn.kernels.build import kernel_choice
@@ -129,7 +130,7 @@ def _checksum(parts: list[Any], function: Callable[..., PyTree], *arguments: PyT
         jax.default_matmul_precision("default"),
     ):
         traced = jax.jit(function).trace(*arguments)
-        program = traced.lower(lowering_platforms=("cpu",)).as_text()
+        program = lower_whole(traced, ("cpu",)).as_text()
     files = []
     # A program does not show what a callback into Python returns, so any edit nearby counts.
     if "python_cpu_callback" in program and re.search(r"(pure|io)_callback", str(traced.jaxpr)):

@@ -29,7 +29,7 @@ def make_trace(function: Callable[..., PyTree], arguments: Sequence[PyTree]) -> 
         # Returning the arguments keeps the unused ones. `keep_unused` would keep all dead code too.
         return function(*structure.unflatten(leaves)), leaves
 
-    lowered = lower_whole(jax.jit(on_leaves), *leaves)
+    lowered = lower_whole(jax.jit(on_leaves).trace(*leaves))
     module: Any = lowered.compiler_ir()
     module.operation.write_bytecode(bytecode := io.BytesIO())
     outputs, results = jax.tree.flatten(lowered.out_info[0])

@@ -1,7 +1,5 @@
 """Compiled products and random bits against NumPy and plain JAX. `.ci/kernels` runs these too."""
 
-import os
-import subprocess
 import sys
 from functools import partial
 
@@ -20,6 +18,7 @@ from fedjax_act.nn.kernels.build import kernel_choice
 from fedjax_act.nn.kernels.contraction import Labels, contract
 from fedjax_act.tracing import flattened
 from tests.arrays import assert_close, needs_kernels, normal
+from tests.nn.threads import assert_same_on_any_threads
 
 pytestmark = [pytest.mark.quick, needs_kernels]
 
@@ -262,7 +261,7 @@ def test_a_round_with_dropout_and_augmentation_equals_that_in_plain_jax():
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
 def test_a_product_is_the_same_on_any_number_of_threads():
     program = """
-import hashlib, pathlib
+import hashlib
 import jax, numpy as np
 from fedjax_act.nn.kernels.contraction import Labels, contract
 
@@ -273,15 +272,6 @@ for count, m, k, n in [(1, 10, 700, 1100), (1, 130, 600, 99), (2, 40, 300, 333)]
         result = np.asarray(contract(a, b, labels=Labels((0, 1, 2), of_b, (0, 1, 3))))
         np.testing.assert_allclose(result, a @ b.transpose(np.argsort(of_b)), 1e-5)
         digest.update(result.tobytes())
-names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
-print(sum("Eigen" in name for name in names), digest.hexdigest())
+print(digest.hexdigest())
 """
-
-    def run(threads):
-        settings = os.environ | {"PJRT_NPROC": threads, "FEDJAX_ACT_KERNELS": "compiled"}
-        command = [sys.executable, "-c", program]
-        return subprocess.check_output(command, env=settings, text=True).split()
-
-    (few, first), (many, second) = run("1"), run("7")
-    assert int(few) < 7 <= int(many)
-    assert first == second
+    assert_same_on_any_threads(program)

@@ -1,8 +1,6 @@
 """The compiled layers against plain JAX. `.ci/kernels` runs these under the sanitizers too."""
 
 import os
-import subprocess
-import sys
 from functools import partial
 
 import jax
@@ -15,6 +13,7 @@ from fedjax_act.nn.activations import ACTIVATIONS
 from fedjax_act.nn.kernels.primitive import FUSED_ACTIVATIONS, Axis, Operation, compiled_layer
 from tests.arrays import assert_close, calls_kernels, needs_kernels, normal
 from tests.nn.test_activations import assert_right_at_every_magnitude
+from tests.nn.threads import assert_same_on_any_threads
 
 pytestmark = [pytest.mark.quick, needs_kernels]
 SHAPES = int(os.environ.get("FEDJAX_ACT_TEST_SHAPES", "24"))
@@ -180,7 +179,7 @@ def test_a_nan_stays_in_its_client(window, poisoned):
 
 def test_results_do_not_depend_on_the_threads():
     program = """
-import hashlib, os, jax
+import hashlib, jax
 from tests.nn.test_native import describe, normal, output_of, with_gradients
 digest = hashlib.sha256()
 for name, shape in (
@@ -194,15 +193,6 @@ for name, shape in (
     both = jax.jit(lambda arrays: with_gradients(lambda a: output_of(operation, *a), arrays))
     for leaf in jax.tree.leaves(both((normal(0, *shape), normal(1, *kernel)))):
         digest.update(leaf.tobytes())
-tasks = [open(f"/proc/self/task/{task}/comm").read() for task in os.listdir("/proc/self/task")]
-print(sum("Eigen" in name for name in tasks), digest.hexdigest())
+print(digest.hexdigest())
 """
-
-    def run(threads):
-        settings = os.environ | {"PJRT_NPROC": threads, "FEDJAX_ACT_KERNELS": "compiled"}
-        command = [sys.executable, "-c", program]
-        return subprocess.check_output(command, env=settings, text=True).split()
-
-    (few, first), (many, second) = run("1"), run("7")
-    assert int(few) < 7 <= int(many)
-    assert first == second
+    assert_same_on_any_threads(program)

@@ -199,7 +199,8 @@ def _sorted_columns(block: jax.Array) -> jax.Array:
         is_low = (places < partners)[:, None]
         return jnp.where(is_low, jnp.minimum(*pairs), jnp.maximum(*pairs)), None
 
-    return jax.lax.scan(exchange, block, np.array(list(_passes(len(block)))))[0]
+    passes = np.array(list(_passes(len(block))))
+    return jax.lax.scan(exchange, block, jnp.asarray(passes))[0]
 
 
 def _comparisons(count: int) -> Iterator[tuple[int, int]]:

@@ -127,7 +127,7 @@ def _on_cores(
 ) -> Sequence[jax.Array]:
     types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands]
     work = jax.jit(partial(_work, body, sums), keep_unused=True)
-    module = lower_whole(work, ADDRESS, *types).as_text()
+    module = lower_whole(work.trace(ADDRESS, *types)).as_text()
     if "python_cpu_callback" in module:  # Text cannot hold the Python function.
         return _in_turn(sizes, *operands, body=body, sums=sums)
     stored = [_as_numbers(each) for each in operands]

@@ -93,12 +93,13 @@ def best_settings(name: str, out: Path, eager: bool, cores: int) -> TorchSetting
         best = on_one_core(trials, eager)
         if cores == 1:
             return best
-        # These two are eager, since compiled code is made for one number of threads.
-        plain = replace(best, compiled=False, test_compiled=False, test_batch_size=50)
-        spread = trials.best(
-            "training", [replace(plain, processes=cores), replace(plain, threads=cores)]
+        training = replace(best, test_compiled=False, test_batch_size=50)
+        # The threads run eagerly, since `torch.compile` has been tried only on one of them.
+        in_threads = replace(training, threads=cores, compiled=False)
+        spread = trials.best("training", [replace(training, processes=cores), in_threads])
+        return replace(
+            spread, test_compiled=best.test_compiled, test_batch_size=best.test_batch_size
         )
-        return replace(best, processes=spread.processes, threads=spread.threads)
 
 
 def _wait_until_idle() -> None:

@@ -77,7 +77,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/speed"), help="for the results")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--peers", nargs="*", choices=PACKAGES, default=["pytorch"])
-    parser.add_argument("--rounds", type=int, default=3, help="timed rounds on each side")
+    parser.add_argument("--rounds", type=int, default=5, help="timed rounds on each side")
     parser.add_argument("--eager", action="store_true", help="do not try torch.compile: quicker")
     parser.add_argument("--earlier", type=Path, help="a checkout of another version, to time too")
     flags = parser.parse_args()

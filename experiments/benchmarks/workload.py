@@ -60,7 +60,7 @@ WORKLOADS = {
     "mobilenetv2": Workload(model="mobilenetv2", epochs=2),  # It is slow to start learning.
     "resnet18-gn": Workload(model="resnet18", norm="gn", batch_size=20),
     "mlp": Workload(model="mlp", cohort=20, batch_size=10),
-    "lenet": Workload(model="lenet", cohort=20),
+    "lenet": Workload(model="lenet", cohort=20, lr=0.1),  # At 0.01, it needs more rounds to learn.
     "user-resnet": Workload(model="resnet8", batch_size=32),
     "user-cnn": Workload(model="cnn5x5", cohort=4, batch_size=10),
     "user-transformer": Workload(model="transformer", batch_size=32),
@@ -76,7 +76,7 @@ WORKLOADS = {
         momentum=0,
         weight_decay=0,
     ),
-    "vgg16-batch8": Workload(model="vgg16", norm="pn", batch_size=8),
+    "vgg16-batch8": Workload(model="vgg16", norm="pn", batch_size=8, lr=0.002),
 }
 
 

@@ -27,7 +27,8 @@ from worker import SideError, Worker
 from workload import WORKLOADS, TorchSettings, describe_machine
 
 _TEST_BATCH_SIZES = 10, 50, 250
-_TAKES, _CLOSE = 3, 0.7  # A candidate is close at this share of the best speed.
+_CLOSE = 0.7  # A candidate above this share of the best speed is tried again.
+_TAKES = 3  # trials of such a candidate
 _BUSY_PERCENT = 20
 _PATIENCE_SECONDS = 30
 _ONE_CORE = TorchSettings(threads=1)
@@ -51,9 +52,9 @@ class Trials(ExitStack):
         return max(speeds, key=speeds.get)
 
     def speed(self, kind: str, settings: TorchSettings, take: int) -> float:
-        label = f"{self.name}, {kind}: {settings.describe()}" + (
-            f", take {take + 1}" if take else ""
-        )
+        label = f"{self.name}, {kind}: {settings.describe()}"
+        if take:
+            label += f", take {take + 1}"
 
         def measure() -> float:
             if (settings.processes, settings.threads) != (1, 1):
@@ -94,7 +95,7 @@ def best_settings(name: str, out: Path, eager: bool, cores: int) -> TorchSetting
         if cores == 1:
             return best
         training = replace(best, test_compiled=False, test_batch_size=50)
-        # The threads run eagerly, since `torch.compile` has been tried only on one of them.
+        # Several threads run eagerly, since `torch.compile` has been tried only with one.
         in_threads = replace(training, threads=cores, compiled=False)
         spread = trials.best("training", [replace(training, processes=cores), in_threads])
         return replace(

@@ -76,6 +76,7 @@ WORKLOADS = {
         momentum=0,
         weight_decay=0,
     ),
+    # At a rate of 0.01, PyTorch's side stays at chance.
     "vgg16-batch8": Workload(model="vgg16", norm="pn", batch_size=8, lr=0.002),
 }
 

@@ -56,7 +56,7 @@ def classifier(model: Model) -> Loss:
 def _is_among_top(count: int, logits: jax.Array, labels: jax.Array) -> jax.Array:
     """Ties go to the lower class, as in argmax. A sample with a NaN among its logits is wrong."""
     classes, label = jnp.arange(logits.shape[-1])[None], labels[:, None]
-    # It is NaN if the label has no logit.
+    # The logit of each sample's own label, or NaN if the model lacks that class.
     own = jnp.take_along_axis(logits, label, axis=-1, wrap_negative_indices=False)
     ahead = (logits > own) | ((logits == own) & (classes < label))
     return (ahead.sum(-1) < count) & ~(jnp.isnan(logits) | jnp.isnan(own)).any(-1)

@@ -143,8 +143,6 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch, time_limit(flags.minutes):
         source = images.Images(flags, scratch)
-        if is_due(PAPER):
-            saved.put(PAPER, time_the_paper(flags, source, Path(scratch)))
         waves = math.ceil(len(flags.workloads) / flags.at_once)
         for wave in range(waves):
             starts = {}
@@ -152,6 +150,8 @@ def main() -> None:
                 starts |= sides_of(name, flags, source)
             if due := {label: start for label, start in starts.items() if is_due(label)}:
                 time_sides(due, saved)
+        if is_due(PAPER):
+            saved.put(PAPER, time_the_paper(flags, source, Path(scratch)))
     forms = list(pytorch_forms(WORKLOADS["mlp"]))
     print("\n".join(summary(saved.results, flags.workloads, forms)))
 

@@ -20,7 +20,10 @@ with collection_paused():
     from fedjax_act.data.sources.registry import load_dataset
     from fedjax_act.errors import InputError
     from fedjax_act.federated.accounting import epsilon_spent, noise_for_budget
+    from fedjax_act.federated.algorithms.apfl import APFL
+    from fedjax_act.federated.algorithms.ditto import Ditto
     from fedjax_act.federated.algorithms.fedavg import fedavg
+    from fedjax_act.federated.algorithms.fedbabu import FedBABU
     from fedjax_act.federated.algorithms.fedbn import FedBN, fedbn
     from fedjax_act.federated.algorithms.feddyn import FedDyn
     from fedjax_act.federated.algorithms.fedexp import FedExP
@@ -28,15 +31,22 @@ with collection_paused():
     from fedjax_act.federated.algorithms.fednova import FedNova, fednova
     from fedjax_act.federated.algorithms.fedopt import server_adam, server_yogi
     from fedjax_act.federated.algorithms.fedper import FedPer
+    from fedjax_act.federated.algorithms.fedproto import FedProto
     from fedjax_act.federated.algorithms.fedprox import FedProx, fedprox
+    from fedjax_act.federated.algorithms.fedrep import FedRep
     from fedjax_act.federated.algorithms.fedsam import FedSAM
+    from fedjax_act.federated.algorithms.lgfedavg import LGFedAvg
+    from fedjax_act.federated.algorithms.local import Local
+    from fedjax_act.federated.algorithms.moon import MOON
+    from fedjax_act.federated.algorithms.perfedavg import PerFedAvg
+    from fedjax_act.federated.algorithms.pfedme import PFedMe
     from fedjax_act.federated.algorithms.qfedavg import QFedAvg
     from fedjax_act.federated.algorithms.scaffold import Scaffold, scaffold
     from fedjax_act.federated.calibration import calibrate
     from fedjax_act.federated.constraints import Constraints
     from fedjax_act.federated.federate import federate
     from fedjax_act.federated.loss import LossOutput
-    from fedjax_act.federated.rule import Reply, Rule, Tally, Visit
+    from fedjax_act.federated.rule import Reply, Rule, Tally
     from fedjax_act.federated.selection import poisson_sample, sample
     from fedjax_act.federated.state import Algorithm, RoundInfo, State
     from fedjax_act.federated.transforms.attacks import (
@@ -66,11 +76,13 @@ with collection_paused():
         Transform,
         chain,
     )
+    from fedjax_act.federated.visit import Learner, Visit
     from fedjax_act.nn.activations import activation
     from fedjax_act.nn.adapter import initialize
     from fedjax_act.nn.inputs import Standardized
     from fedjax_act.nn.kernels.fusion import accelerated
     from fedjax_act.nn.layers import Conv, max_pool
+    from fedjax_act.nn.models.cnn import CNN
     from fedjax_act.nn.models.convnet import ConvNet
     from fedjax_act.nn.models.lenet import LeNet
     from fedjax_act.nn.models.linear import Linear
@@ -84,7 +96,6 @@ with collection_paused():
     from fedjax_act.nn.population import PopulationNorm, decay_mask, population_optimizer
     from fedjax_act.nn.standardized_weights import WeightStandardized
     from fedjax_act.report.writing import write_report
-    from fedjax_act.storage.loading import SavedRun, SavedRuns, load_run, load_runs
     from fedjax_act.sweep.launch import run_sweep
     from fedjax_act.tasks.classification import Classification, classifier
     from fedjax_act.tasks.evaluation import evaluate, residuals
@@ -92,12 +103,16 @@ with collection_paused():
     from fedjax_act.tasks.task import Metric, Task
     from fedjax_act.training.callbacks import Callback, Progress
     from fedjax_act.training.launch import run
+    from fedjax_act.training.saved_run import SavedRun, SavedRuns, load_run, load_runs
     from fedjax_act.training.trackers.mlflow import MLflow
     from fedjax_act.training.trackers.tensorboard import TensorBoard
     from fedjax_act.training.trackers.wandb import WeightsAndBiases
 
 __all__ = [
+    "APFL",
+    "CNN",
     "MLP",
+    "MOON",
     "VGG16",
     "Aggregator",
     "Algorithm",
@@ -112,21 +127,30 @@ __all__ = [
     "Conv",
     "ConvNet",
     "Dataset",
+    "Ditto",
+    "FedBABU",
     "FedBN",
     "FedDyn",
     "FedExP",
     "FedLC",
     "FedNova",
     "FedPer",
+    "FedProto",
     "FedProx",
+    "FedRep",
     "FedSAM",
     "InputError",
+    "LGFedAvg",
     "LeNet",
+    "Learner",
     "Linear",
+    "Local",
     "LossOutput",
     "MLflow",
     "Metric",
     "MobileNetV2",
+    "PFedMe",
+    "PerFedAvg",
     "PopulationNorm",
     "Privacy",
     "Progress",

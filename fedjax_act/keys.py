@@ -33,6 +33,8 @@ class Purpose(enum.IntEnum):
     PRIVACY = 17
     SERVER_TRANSFORM = 18
     SECRET = 19
+    FIT = 20
+    UNSEEN = 21
 
 
 def derive(key: jax.Array, purpose: Purpose, *counters: ArrayLike) -> jax.Array:

@@ -63,6 +63,11 @@ def select_leaves(tree: PyTree, wanted: Callable[[tuple[str, ...]], bool]) -> Py
     return structure.unflatten(leaf if wanted(path) else None for path, leaf in pairs)
 
 
+def filled_from(whole: PyTree, part: PyTree) -> PyTree:
+    """Returns `part`, with the leaves of `whole` in the place of each None."""
+    return jax.tree.map(lambda other, leaf: other if leaf is None else leaf, whole, part)
+
+
 def count_bytes(tree: PyTree) -> int:
     return sum(
         math.prod(np.shape(leaf)) * jnp.result_type(leaf).itemsize for leaf in jax.tree.leaves(tree)

@@ -48,7 +48,7 @@ def make(
     """As a run builds it. The rate falls by 1% after each of the first three rounds."""
     config = Config(
         algorithm=name,
-        algorithm_args={"layers": "norm"} if name == "fedper" else {},
+        algorithm_args={"layers": "norm"} if "layers" in ALGORITHMS[name].parameters else {},
         server_lr=SERVER_RATE if ALGORITHMS[name].server else 1,
         prox_mu=MU,
         momentum=momentum,

@@ -64,6 +64,7 @@ class Parts:
             local_steps=config.local_steps,
             keep_momentum=config.keep_momentum,
             freeze=config.freeze,
+            fine_tune_epochs=config.fine_tune_epochs or 0,
             constraints=build_constraints(values),
             aggregation=config.aggregation,
             server_optimizer=self.method.build_server_optimizer(values, config.uses_pn),

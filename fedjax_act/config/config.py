@@ -60,7 +60,9 @@ class Config(
         if self.algorithm_args:
             training = [f"{self.algorithm} ({self.algorithm_args})"]
         if not self.method.centralized:
-            training.append(f"{self.cohort_size} of {self.clients} clients a round")
+            training.append(f"{self.cohort_size} of {self.seen_clients} clients a round")
+            if self.unseen_clients:
+                training.append(f"{self.clients - self.seen_clients} more unseen")
             training.append(self.describe_split())
         training += [stage for stage in (self.compression, self.robust) if stage != NONE]
         if self.is_private:

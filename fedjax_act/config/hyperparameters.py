@@ -7,11 +7,13 @@ import numpy as np
 
 from fedjax_act.config.config import Config, options_with
 from fedjax_act.config.options import Role, Values
+from fedjax_act.config.parts.clients import seen_and_unseen
 from fedjax_act.config.parts.uploads import NONE, attacker_count
 from fedjax_act.federated.transforms.attacks import draw_attackers
 
 # By the options' names. The rule's traced arguments are a dict under "algorithm_args", and
-# who attacks is under "attacker_ids". A run adds its "scaling", and a private one its "secret".
+# who attacks is under "attacker_ids". With unseen clients, there are "seen_ids" and "unseen_ids".
+# A run adds its "scaling", and a private one its "secret".
 Hyperparameters: TypeAlias = dict[str, Any]
 
 TRACED_OPTIONS = options_with(Role.TRACED)
@@ -31,7 +33,12 @@ def hyperparameters_of(config: Config) -> Hyperparameters:
     arguments = _traced_arguments(config)
     values["algorithm_args"] = {name: np.float32(value) for name, value in arguments.items()}
     if config.attack != NONE:
-        values["attacker_ids"] = draw_attackers(config.seed, config.clients, attacker_count(config))
+        attackers = draw_attackers(config.seed, config.seen_clients, attacker_count(config))
+        values["attacker_ids"] = attackers
+    if config.unseen_clients:
+        values["seen_ids"], values["unseen_ids"] = seen_and_unseen(config)
+        if config.attack != NONE:
+            values["attacker_ids"] = values["seen_ids"][values["attacker_ids"]]
     return values
 
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from fedjax_act.config.arguments import with_defaults
 from fedjax_act.config.config import Config, declared
-from fedjax_act.config.parts.clients import settle_clients
+from fedjax_act.config.parts.clients import check_unseen, settle_clients
 from fedjax_act.config.parts.data import Form, settle_data, settle_holdout
 from fedjax_act.config.parts.model import check_samples_fit
 from fedjax_act.config.parts.privacy import settle_privacy
 from fedjax_act.config.parts.uploads import resolve_stages
-from fedjax_act.config.trials import settle_network, try_task
+from fedjax_act.config.trials import settle_head, settle_network, try_task
 from fedjax_act.config.user_code import UserCode, is_reference
 from fedjax_act.data.dataset import Dataset
 from fedjax_act.nn.models.registry import has_hidden_layers
@@ -23,11 +23,12 @@ def settle(config: Config, dataset: Dataset, code: UserCode) -> tuple[Config, Fo
     code.checksums(config)  # They are taken before the code runs, and perhaps changes its state.
     form = try_task(config, dataset.train["x"].shape[1:], len(dataset.class_names), code)
     check_samples_fit(config, form.shape)
-    config = settle_network(resolve(config), form, code)
+    config = settle_head(settle_network(resolve(config), form, code), form, code)
     if is_reference(config.algorithm):
         parameters = code.parameters("algorithm", config.algorithm)
         config = replace(config, algorithm_args=with_defaults(config.algorithm_args, parameters))
     config = settle_clients(resolve(config), dataset, code)
+    check_unseen(config)
     config = settle_data(settle_holdout(config, dataset), form.shape)
     resolve_stages(config, form.classes, code).check()
     return settle_privacy(config), form
@@ -49,5 +50,6 @@ def resolve(config: Config) -> Config:
         config = replace(config, algorithm_args=arguments)
     if config.method.centralized:
         config = replace(config, partition="dirichlet")  # With one client, it gives all the data.
+        config = replace(config, unseen_clients=0, fine_tune_epochs=0)
         return replace(config, clients=1, participation=1, server_lr=1, keep_momentum=True)
     return config

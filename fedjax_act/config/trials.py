@@ -28,11 +28,13 @@ from fedjax_act.data.clients import Clients
 from fedjax_act.errors import InputError, check_whole
 from fedjax_act.federated.federate import rule_without_frozen
 from fedjax_act.federated.freezing import frozen_by
+from fedjax_act.federated.layers import head_patterns
 from fedjax_act.federated.optimizers import check_starts_afresh
-from fedjax_act.federated.rule import Rule, overrides
+from fedjax_act.federated.rule import Rule, is_personal, overrides
 from fedjax_act.federated.sharing import sharing_of
 from fedjax_act.federated.state import State, tables_of
 from fedjax_act.nn.cost import Cost, count_cost
+from fedjax_act.nn.features import apply_with_features
 from fedjax_act.nn.kernels.build import kernel_choice
 from fedjax_act.nn.nnx import Trace
 from fedjax_act.nn.population import PopulationNorm
@@ -60,11 +62,11 @@ _NETWORK_OPTIONS = (
 # The options that decide the shapes of a round's state, and those of its stack of uploads.
 _METHOD_OPTIONS = (
     *("task", "algorithm", "algorithm_args", "optimizer", "keep_momentum", "freeze"),
-    *("compression", "error_feedback"),
+    *("compression", "error_feedback", "fine_tune_epochs"),
 )
 _STACK_OPTIONS = (
     *("attack", "attackers", "robust", "robust_attackers", "bucket_size"),
-    *("clients", "participation"),
+    *("clients", "participation", "unseen_clients"),
 )
 METHOD_PARTS = ("algorithm", "optimizer", "attack", "robust", "compression")
 _TRIAL_SAMPLES = 7  # Few models have as many outputs, so a sum over the wrong axis shows.
@@ -79,6 +81,8 @@ class MethodTraits(NamedTuple):
     client_bytes: int  # of one row of those
     stack_bytes: int  # of the cohort's uploads, where they are kept side by side
     personal: bool  # whether each client has a model of its own
+    adapts: bool  # whether it trains that model before a test
+    predicts: bool  # whether the rule turns the model's outputs into others
     whole_batch: bool  # whether its loss may tie a batch's samples together
     statistics_bytes: tuple[int, int] = (0, 0)  # of batch statistics, in an upload and a download
 
@@ -89,7 +93,7 @@ class TrialRound(NamedTuple):
     Attributes:
         start: Gets the variables, and gives the first state.
         train: Gets a state and the data. It gives the next state, the round's report, and the
-            first client's own model.
+            first client's own model, with any prediction that the rule makes of it.
     """
 
     start: Callable[[PyTree], State]
@@ -176,8 +180,9 @@ def blank_samples(count: int, shape: tuple[int, ...]) -> PyTree:
 
 def trial_round(parts: Parts) -> TrialRound:
     hyperparameters = hyperparameters_of(parts.config)
-    loss = task_loss(parts.task, parts.network(hyperparameters))
-    algorithm = parts.algorithm(hyperparameters, loss, client_chunk=1)
+    model = parts.network(hyperparameters)
+    algorithm = parts.algorithm(hyperparameters, task_loss(parts.task, model), client_chunk=1)
+    rule = parts.method.build_rule(option_values(parts.config, hyperparameters))
     size = _trial_clients(parts.config)
 
     def start(variables: PyTree) -> State:
@@ -186,7 +191,12 @@ def trial_round(parts: Parts) -> TrialRound:
     def train(state: State, data: PyTree) -> PyTree:
         clients = Clients.from_indices([range(parts.config.batch_size)] * size)
         state, info = algorithm.step(state, data, clients.cohort(np.arange(size)))
-        return state, info, algorithm.personal(state, 0)
+        own = algorithm.personal(state, 0)
+        if overrides(rule, "adapt"):
+            own = take_rows(algorithm.adapted(state, data, clients.cohort([0])), 0)
+        if overrides(rule, "predict"):
+            own = own, algorithm.predict(state, 0, *apply_with_features(model, own, data["x"]))
+        return state, info, own
 
     return TrialRound(start, train)
 
@@ -223,6 +233,17 @@ def settle_network(config: Config, form: Form, code: UserCode) -> Config:
         return config
     standardize = config.standardize and not behaviour.reads_ids
     return replace(config, noise_draw=found.noise_draw, standardize=standardize)
+
+
+def settle_head(config: Config, form: Form, code: UserCode) -> Config:
+    """Names the last layer of a user's model to a built-in rule that would not find it."""
+    is_open = "layers" in config.method.parameters and not config.algorithm_args.get("layers")
+    if not (is_open and is_reference(config.model)) or config.lenient:
+        return config
+    head = "/".join(model_cost(config, form, code).head)
+    if not head or head_patterns(None, model_shapes(config, form, code)) == [head]:
+        return config
+    return replace(config, algorithm_args=config.algorithm_args | {"layers": head})
 
 
 def _refuse_ignored_options(config: Config, found: Config, taken: dict[str, str]) -> None:
@@ -323,7 +344,8 @@ def _cost_and_shapes(config: Config, form: Form, code: UserCode) -> tuple[Cost, 
 def _try_method(config: Config, form: Form, code: UserCode) -> MethodTraits:
     parts = resolve_parts(config, form, code)
     rule = parts.method.build_rule(option_values(config, hyperparameters_of(config)))
-    trial = trial_round(parts)
+    with blamed_on("--algorithm", config.algorithm):
+        trial = trial_round(parts)
     variables = model_shapes(config, form, code)
     with blamed_on("--freeze", " ".join(config.freeze)):
         trained = frozen_by(variables, config.freeze).inside(variables)
@@ -340,7 +362,9 @@ def _try_method(config: Config, form: Form, code: UserCode) -> MethodTraits:
         server_bytes=count_bytes((state.variables, state.tested_variables, on_server)),
         client_bytes=count_bytes(tables_of(state)) // _trial_clients(config),
         stack_bytes=stack_bytes,
-        personal=overrides(rule, "personalize"),
+        personal=is_personal(rule) or bool(config.fine_tune_epochs),
+        adapts=overrides(rule, "adapt") or bool(config.fine_tune_epochs),
+        predicts=overrides(rule, "predict"),
         whole_batch=is_reference(config.algorithm) and overrides(rule, "local_loss"),
         statistics_bytes=_statistics_bytes(rule, variables, config.freeze),
     )

@@ -65,6 +65,20 @@ def stand_in(constant: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(constant), constant, 0)
 
 
+def with_stand_ins(variables: Variables) -> Variables:
+    """Returns a model as a client's memory holds it. That is settled before constants are known."""
+    return jax.tree.map(stand_in, variables) | {"params": variables["params"]}
+
+
+def without_stand_ins(own: Variables, variables: Variables) -> Variables:
+    """Undoes `with_stand_ins` in a client's own model. Only a constant is not finite."""
+
+    def restored(leaf: jax.Array, original: jax.Array) -> jax.Array:
+        return jnp.where(jnp.isfinite(original), leaf, original).astype(original.dtype)
+
+    return jax.tree.map(restored, dict(own), variables) | {"params": own["params"]}
+
+
 def _always_zero(function: Callable[[PyTree], PyTree], params: PyTree) -> PyTree:
     zeros = zero_outputs(trace(function, params))
     return jax.tree.structure(params).unflatten(zeros)

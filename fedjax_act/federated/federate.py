@@ -10,10 +10,16 @@ from jax.typing import ArrayLike
 
 from fedjax_act.data.clients import Cohort
 from fedjax_act.errors import InputError, check_number
-from fedjax_act.federated import rounds, visits
-from fedjax_act.federated.constants import never_stepped, unwritten, without_gradient
+from fedjax_act.federated import cohort_training, rounds
+from fedjax_act.federated.constants import (
+    never_stepped,
+    unwritten,
+    with_stand_ins,
+    without_gradient,
+    without_stand_ins,
+)
 from fedjax_act.federated.freezing import Fixed, frozen_by
-from fedjax_act.federated.keywords import ClientOptimizer, Rate, check_options
+from fedjax_act.federated.keywords import ClientOptimizer, Rate, check_options, check_supported
 from fedjax_act.federated.loss import Loss, Variables
 from fedjax_act.federated.optimizers import check_optimizer
 from fedjax_act.federated.recipe import Recipe
@@ -50,9 +56,17 @@ def federate(
         check_number("rate", rate, "above 0", lambda value: value > 0)
     if not callable(optimizer):
         check_optimizer(optimizer)
-    whole = _WholeModel(Recipe(rule, loss, optimizer, rate, rate_factor, check_options(options)))
+    checked = check_options(options)
+    check_supported(type(rule).__name__, rule.unsupported, checked)
+    whole = _WholeModel(Recipe(rule, loss, optimizer, rate, rate_factor, checked))
     return Algorithm(
-        init=whole.init, step=whole.step, client_models=whole.client_models, personal=whole.personal
+        init=whole.init,
+        step=whole.step,
+        client_models=whole.client_models,
+        personal=whole.personal,
+        adapted=whole.adapted,
+        join=whole.join,
+        predict=whole.predict,
     )
 
 
@@ -63,6 +77,16 @@ def rule_without_frozen(
     if not freeze:
         return rule, Fixed()
     return rule.for_whole_model(variables), frozen_by(variables, freeze)
+
+
+def own_model(rule: Rule, variables: Variables, memory: PyTree, freeze: Sequence[str]) -> Variables:
+    """Returns a client's own model, from the server's whole model and the client's memory."""
+    if not overrides(rule, "personalize"):
+        return variables
+    rule, fixed = rule_without_frozen(rule, variables, freeze)
+    inside = fixed.inside(variables)
+    own = rule.personalize(with_stand_ins(inside), memory)
+    return fixed.outside(without_stand_ins(own, inside))
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,14 +111,47 @@ class _WholeModel:
         return on_models(state, recipe.fixed.outside), info
 
     def client_models(self, state: State, data: PyTree, cohort: Cohort) -> Variables:
-        recipe = self._without_constants(state, data)
-        stacked = visits.client_models(recipe, on_models(state, recipe.fixed.inside), data, cohort)
-        return jax.vmap(recipe.fixed.outside)(stacked)
+        return self._models(cohort_training.client_models, state, data, cohort)
+
+    def adapted(self, state: State, data: PyTree, cohort: Cohort) -> Variables:
+        tested = replace(state, variables=state.tested)
+        return self._models(cohort_training.adapted_models, tested, data, cohort)
 
     def personal(self, state: State, client: ArrayLike) -> Variables:
-        recipe = self._without_frozen(state.variables)
-        own = visits.personal(recipe, on_models(state, recipe.fixed.inside), client)
-        return recipe.fixed.outside(own)
+        memory = take_rows(state.client_memory, client)
+        return own_model(self.recipe.rule, state.variables, memory, self.recipe.options.freeze)
+
+    def join(self, state: State, data: PyTree, cohort: Cohort) -> State:
+        if not jax.tree.leaves(state.client_memory):
+            return state
+        recipe = self._without_constants(state, data)
+        inside = on_models(state, recipe.fixed.inside)
+        kept = cohort_training.newcomers_memory(recipe, inside, data, cohort)
+        memory = rounds.write_rows(state.client_memory, cohort.state_rows, kept, cohort.sizes > 0)
+        return replace(state, client_memory=memory)
+
+    def predict(
+        self, state: State, client: ArrayLike, logits: jax.Array, features: jax.Array | None
+    ) -> jax.Array:
+        rule, _ = rule_without_frozen(self.recipe.rule, state.variables, self.recipe.options.freeze)
+        memories = rule.broadcast(state.server_memory), take_rows(state.client_memory, client)
+        outputs = rule.predict(logits, features, *memories)
+        if jnp.shape(outputs) != logits.shape:
+            raise InputError(
+                f"predict must return the logits' shape, {logits.shape}, not {jnp.shape(outputs)}."
+            )
+        return outputs
+
+    def _models(
+        self,
+        compute: Callable[[Recipe, State, PyTree, Cohort], Variables],
+        state: State,
+        data: PyTree,
+        cohort: Cohort,
+    ) -> Variables:
+        recipe = self._without_constants(state, data)
+        stacked = compute(recipe, on_models(state, recipe.fixed.inside), data, cohort)
+        return jax.vmap(recipe.fixed.outside)(stacked)
 
     def _without_frozen(self, variables: Variables) -> Recipe:
         rule, fixed = rule_without_frozen(self.recipe.rule, variables, self.recipe.options.freeze)

@@ -9,7 +9,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from fedjax_act.errors import InputError
 from fedjax_act.federated.constants import stand_in
-from fedjax_act.federated.layers import matching
+from fedjax_act.federated.layers import covered
 from fedjax_act.federated.loss import Loss, LossOutput, Variables, call_loss
 from fedjax_act.trees import PyTree
 
@@ -87,13 +87,7 @@ def frozen_by(variables: Variables, patterns: Sequence[str]) -> Fixed:
     if not patterns:
         return Fixed()
     params = flatten_dict(variables["params"])
-    is_frozen = dict.fromkeys(params, patterns[0].startswith("!"))
-    for pattern in patterns:
-        fitting = matching(params, pattern.lstrip("!"))
-        if not fitting:
-            layers = sorted({str(path[0]) for path in params})
-            raise InputError(f"no parameter fits {pattern!r}. The layers are {', '.join(layers)}.")
-        is_frozen |= dict.fromkeys(fitting, not pattern.startswith("!"))
-    if all(is_frozen.values()):
+    frozen = covered(params, patterns)
+    if len(frozen) == len(params):
         raise InputError("every parameter is frozen, so nothing would train.")
-    return Fixed(unflatten_dict({path: leaf for path, leaf in params.items() if is_frozen[path]}))
+    return Fixed(unflatten_dict({path: leaf for path, leaf in params.items() if path in frozen}))

@@ -33,12 +33,15 @@ class Batch(NamedTuple):
 
 
 def batch_gradient(objective: Objective, params: PyTree, batch: Batch) -> tuple[LossOutput, PyTree]:
-    """Returns the loss's output on the batch, without logits, and the objective's gradient."""
+    """Returns the loss's output on the batch, and the objective's gradient.
+
+    Where the batch is cut, the output lacks the logits and the features.
+    """
 
     def differentiate(samples: PyTree, mask: jax.Array) -> tuple[LossOutput, PyTree]:
         gradient_of = jax.grad(objective, has_aux=True)
         gradient, output = with_compiled_arithmetic(lambda: gradient_of(params, samples, mask))
-        return replace(output, logits=None), gradient
+        return replace(output, logits=None, features=None) if batch.is_cut else output, gradient
 
     if not batch.is_cut:
         return differentiate(batch.samples, batch.mask)

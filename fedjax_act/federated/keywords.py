@@ -50,6 +50,7 @@ class Options:
     mesh: Mesh | None = None
     local_steps: int | None = None
     freeze: Sequence[str] = ()
+    fine_tune_epochs: int = 0
     transform: Transform | None = None
     aggregator: Aggregator | None = None
     server_transform: Transform | None = None
@@ -72,6 +73,7 @@ def check_options(keywords: Mapping[str, Any]) -> Options:
         if name in _STAGES and value is not None:
             check_kind(name, value, _STAGES[name])
     options = Options(**keywords)
+    check_whole("fine_tune_epochs", options.fine_tune_epochs, least=0)
     if options.local_steps is not None and options.epochs != 1:
         raise InputError("local_steps takes the place of epochs. Give only one of them.")
     if not isinstance(options.mesh, Mesh | None):
@@ -90,6 +92,16 @@ def check_options(keywords: Mapping[str, Any]) -> Options:
         forgery="an attack that forges" if options.attack and options.attack.forge else None,
     )
     return replace(options, freeze=freeze, aggregation=aggregation)
+
+
+def check_supported(rule: str, unsupported: Mapping[str, str], options: Options) -> None:
+    """Refuses the stages that a rule has named in `Rule.unsupported`."""
+    attack = options.attack or Attack()
+    for name, reason in unsupported.items():
+        stage = getattr(options, check_choice("a stage in `unsupported`", name, _STAGES))
+        spares_uploads = name == "attack" and not (attack.update or attack.forge)
+        if stage is not None and not spares_uploads:
+            raise InputError(f"{rule} takes no {name}. {reason}")
 
 
 def check_combination(

@@ -1,10 +1,10 @@
 """The one local-training loop."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +12,21 @@ import optax
 
 from fedjax_act.data.batching import batch_positions, count_batches, mean_over_batches, shuffle
 from fedjax_act.data.clients import Clients
+from fedjax_act.errors import InputError, check_whole
 from fedjax_act.federated.constraints import Unconstrained
 from fedjax_act.federated.gradients import Batch, batch_gradient
 from fedjax_act.federated.keywords import Options
+from fedjax_act.federated.layers import covered
 from fedjax_act.federated.loss import Loss, LossOutput, Variables, call_loss
 from fedjax_act.federated.mapping import Client
-from fedjax_act.federated.optimizers import take_step
-from fedjax_act.federated.rule import Rule, Visit
+from fedjax_act.federated.optimizers import check_optimizer, take_step
+from fedjax_act.federated.rule import Rule, overrides
+from fedjax_act.federated.visit import Learner, Visit
 from fedjax_act.keys import Purpose, derive
 from fedjax_act.loops import largest_side_by_side, repeat
 from fedjax_act.nn.kernels.arithmetic import with_compiled_arithmetic
 from fedjax_act.nn.kernels.storing import stored
-from fedjax_act.trees import PyTree, take_rows
+from fedjax_act.trees import PyTree, check_like, filled_from, leaf_paths, select_leaves, take_rows
 
 _SHORT = 0.5  # A usual client with less of a batch repays compiling the step a second time.
 
@@ -36,10 +39,9 @@ class Samples(NamedTuple):
 
 
 class LocalState(NamedTuple):
-    variables: Variables
-    optimizer_state: optax.OptState
-    constraint_state: optax.OptState
+    learner: Learner
     loss_sum: jax.Array  # the task's loss, over every real sample seen so far
+    prepared: PyTree  # what `Rule.each_step` carries, or None if the rule has none
 
 
 def count_steps(options: Options, size: jax.Array) -> jax.Array:
@@ -56,9 +58,29 @@ def count_samples(options: Options, size: jax.Array) -> jax.Array:
     return epochs * size + more_steps * options.batch_size
 
 
+def moving_part(params: PyTree, trainable: str | Sequence[str] | None) -> PyTree:
+    """Returns the `params`, with None for each array that the patterns leave out."""
+    if trainable is None:
+        return params
+    chosen = covered(leaf_paths(params), [trainable] if isinstance(trainable, str) else trainable)
+    if not chosen:
+        raise InputError(f"{trainable!r} leaves no layer to train. The model needs more layers.")
+    return select_leaves(params, chosen.__contains__)
+
+
+class _Objective(Rule):
+    """A function that was given to `visit.fit`, as a rule."""
+
+    def __init__(self, function: Callable[[Visit, PyTree, LossOutput], Any]) -> None:
+        self._function = function
+
+    def local_loss(self, visit: Visit, params: PyTree, output: LossOutput) -> jax.Array:
+        return self._function(visit, params, output)
+
+
 @dataclass(frozen=True, kw_only=True)
 class LocalTraining:
-    """How one client trains in one round."""
+    """One way in which one client trains: the round's own, or one that `visit.fit` asks for."""
 
     loss: Loss
     rule: Rule
@@ -70,42 +92,100 @@ class LocalTraining:
     key: jax.Array
     round: jax.Array
     spoil: Callable[[PyTree], PyTree]  # what an attack does to each of its batches
+    trainable: Sequence[str] | None = None  # patterns of the layers that move; None for all
+    reason_not_to_fit: str | None = None
 
-    def train(self, visit: Visit, optimizer_state: optax.OptState) -> tuple[Visit, LocalState]:
+    def another(
+        self,
+        objective: Any,
+        epochs: int | None,
+        steps: int | None,
+        trainable: str | Sequence[str] | None,
+        optimizer: optax.GradientTransformation | None,
+        order: int,
+    ) -> "LocalTraining":
+        """Returns the training that these arguments of `visit.fit` describe."""
+        if self.reason_not_to_fit:
+            raise InputError(self.reason_not_to_fit)
+        options = self.options
+        if epochs is not None and steps is not None:
+            raise InputError("visit.fit takes epochs or steps, and not both.")
+        if epochs is not None:
+            options = replace(options, epochs=check_whole("epochs", epochs, 0), local_steps=None)
+        if steps is not None:
+            options = replace(options, epochs=1, local_steps=check_whole("steps", steps, 0))
+        if callable(objective) and not isinstance(objective, type):
+            objective = _Objective(objective)
+            options = replace(options, micro_batch_size=None)  # It may tie the samples together.
+        if not isinstance(objective, Rule | None):
+            raise InputError(f"fit's objective must be a function or a rule, not {objective!r}.")
+        return replace(
+            self,
+            rule=objective or Rule(),
+            options=options,
+            optimizer=self.optimizer if optimizer is None else check_optimizer(optimizer),
+            trainable=trainable,
+            key=derive(self.key, Purpose.FIT, order) if order else self.key,
+        )
+
+    def fit(self, visit: Visit, start: Variables) -> Variables:
+        if not (isinstance(start, dict) and "params" in start):
+            raise InputError('visit.fit starts from all variables: a dict with "params" in it.')
+        visit = replace(visit, steps=count_steps(self.options, self.client.size))
+        return self.train(visit, self.learner(start)).learner.variables
+
+    def learner(self, variables: Variables) -> Learner:
+        optimizer_state = self.optimizer.init(moving_part(variables["params"], self.trainable))
+        return Learner(variables, optimizer_state, self.constraints.init(variables))
+
+    def train(self, visit: Visit, learner: Learner) -> LocalState:
         """Trains the client. The number of steps is its own: one without a real sample never acts.
 
-        Under `vmap`, the others are held still until the largest is done. The visit that comes
-        back is the one for the rule's reply.
+        Under `vmap`, the others are held still until the largest is done.
         """
-        visit = replace(visit, _trainer=self, _variables=visit.start)
-        visit = replace(visit, prepared=self.rule.before_training(visit))
-        train = partial(self._train, visit, optimizer_state)
+        carried = visit.prepared if overrides(self.rule, "each_step") else None
+        state = LocalState(learner, jnp.zeros(()), carried)
+        train = partial(self._train, replace(visit, _trainer=self), state)
         members, batch_size = self.samples.members, self.options.batch_size
         capacity, usual = members.capacity, members.evenness.usual_size
         if members.evenness.about_equal(capacity, batch_size) or usual > _SHORT * batch_size:
-            state = train(capacity)
-        else:  # A few large clients must not pad all the others to a whole batch.
-            small = largest_side_by_side(self.client.size) <= usual
-            state = jax.lax.cond(small, partial(train, usual), partial(train, capacity))
-        after = replace(visit, key=jax.random.fold_in(visit.key, 0), _variables=state.variables)
-        return after, state
+            return train(capacity)
+        # A few large clients must not pad all the others to a whole batch.
+        small = largest_side_by_side(self.client.size) <= usual
+        return jax.lax.cond(small, partial(train, usual), partial(train, capacity))
 
     def forward(self, visit: Visit, params: PyTree) -> LossOutput:
         variables = {**visit._variables, "params": params}
         return call_loss(self.loss, variables, visit._loss_key, visit.batch, visit.mask)
 
-    def differentiate(self, visit: Visit, params: PyTree) -> tuple[LossOutput, PyTree]:
+    def gradient(self, visit: Visit, params: PyTree) -> tuple[LossOutput, PyTree]:
+        """Returns the loss's output and the gradient, which is 0 for layers that do not move."""
         # A local loss that asks for a gradient gets the task's, and not its own again.
         plain = replace(self, rule=Rule())
 
-        def objective(params: PyTree, batch: PyTree, mask: jax.Array) -> tuple[PyTree, LossOutput]:
+        def objective(moving: PyTree, batch: PyTree, mask: jax.Array) -> tuple[PyTree, LossOutput]:
             piece = replace(visit, batch=batch, mask=mask, _trainer=plain)
-            output = self.forward(piece, params)
-            return self.rule.local_loss(piece, params, output), output
+            whole = filled_from(params, moving)
+            output = self.forward(piece, whole)
+            return self.rule.local_loss(piece, whole, output), output
 
-        variables = {**visit._variables, "params": params}
+        moving = moving_part(params, self.trainable)
+        variables = {**visit._variables, "params": moving}
         batch = Batch(visit.batch, visit.mask, self.options.micro_batch_size)
-        return batch_gradient(self.constraints.around(objective, variables, batch), params, batch)
+        constrained = self.constraints.around(objective, variables, batch)
+        output, gradient = batch_gradient(constrained, moving, batch)
+        return output, self._with_zeros(gradient, params)
+
+    def differentiate(self, visit: Visit, learner: Learner, at: PyTree) -> tuple[PyTree, Learner]:
+        plain = replace(self, rule=Rule())
+        output, gradient = plain.gradient(replace(visit, _variables=learner.variables), at)
+        return gradient, self._after_pass(learner, output)
+
+    def descend(self, visit: Visit, learner: Learner, gradient: PyTree) -> Learner:
+        visit = replace(visit, _variables=learner.variables)
+        return replace(self, rule=Rule())._move(
+            visit, learner, gradient, visit.loss(learner.params)
+        )
 
     def mean(self, visit: Visit, function: Callable[[Visit], PyTree]) -> PyTree:
         capacity = self.samples.members.capacity
@@ -121,7 +201,7 @@ class LocalTraining:
         size = self.client.size
         return mean_over_batches(batch_mean, jnp.arange(capacity), size, batch_size, most)
 
-    def _train(self, visit: Visit, optimizer_state: optax.OptState, capacity: int) -> LocalState:
+    def _train(self, visit: Visit, state: LocalState, capacity: int) -> LocalState:
         options, size = self.options, self.client.size
         batch_size = min(options.batch_size, capacity)
         equal = self.samples.members.evenness.about_equal(capacity, batch_size)
@@ -133,23 +213,30 @@ class LocalTraining:
                 lambda: shuffle(key, size, capacity, seldom_full=not equal)
             )
 
-        def run_step(
-            order: jax.Array, epoch: jax.Array, step: jax.Array, state: LocalState
-        ) -> LocalState:
+        def on_batch(order: jax.Array, epoch: jax.Array, step: jax.Array, visit: Visit) -> Visit:
             positions, mask = batch_positions(step, batch_size, size)
             batch = self._batch(order[positions])
             if options.augment is not None:
                 key = self._key(Purpose.AUGMENT, epoch, step)
                 batch = stored(with_compiled_arithmetic(partial(options.augment, key, batch)))
-            in_step = replace(
+
+            def on_next_batch(visit: Visit) -> Visit:
+                return on_batch(order, epoch, (step + 1) % jnp.maximum(per_epoch, 1), visit)
+
+            return replace(
                 visit,
                 batch=batch,
                 mask=mask,
                 key=self._key(Purpose.RULE_STEP, epoch, step),
                 _loss_key=self._key(Purpose.LOSS, epoch, step),
-                _variables=state.variables,
+                _on_next_batch=on_next_batch,
             )
-            return self._step(in_step, state)
+
+        def run_step(
+            order: jax.Array, epoch: jax.Array, step: jax.Array, state: LocalState
+        ) -> LocalState:
+            now = replace(visit, step=epoch * per_epoch + step, _variables=state.learner.variables)
+            return self._step(on_batch(order, epoch, step, now), state)
 
         def run_epoch(epoch: jax.Array, state: LocalState) -> LocalState:
             most_steps = math.ceil(capacity / batch_size) if equal else None
@@ -167,8 +254,6 @@ class LocalTraining:
             )
             return order, run_step(order, epoch, step, state)
 
-        constraint_state = self.constraints.init(visit.start)
-        state = LocalState(visit.start, optimizer_state, constraint_state, jnp.zeros(()))
         if options.local_steps is None:
             return jax.lax.fori_loop(0, options.epochs, run_epoch, state)
         carried = jnp.arange(capacity), state
@@ -176,19 +261,49 @@ class LocalTraining:
         return state
 
     def _step(self, visit: Visit, state: LocalState) -> LocalState:
-        params = state.variables["params"]
-        output, gradient = self.differentiate(visit, params)
-        gradient = self.rule.gradient(visit, params, gradient)
-        updates, optimizer_state = take_step(
-            self.optimizer, gradient, state.optimizer_state, params, output.loss, visit.loss
-        )
-        variables = {**state.variables, **output.statistics}
-        variables["params"] = optax.apply_updates(params, self.rule.step(visit, updates))
-        variables, constraint_state = self.constraints.after_step(
-            variables, output, state.constraint_state
+        learner, params, carried = state.learner, state.learner.params, None
+        carries = overrides(self.rule, "each_step")
+        if carries:
+            visit = replace(visit, prepared=state.prepared)
+        output, gradient = self.gradient(visit, params)
+        if carries:
+            is_cut = Batch(visit.batch, visit.mask, self.options.micro_batch_size).is_cut
+            # The compiler drops a second pass that the rule does not read.
+            whole_output = visit.forward(params) if is_cut else output
+            carried = self.rule.each_step(visit, params, whole_output)
+            check_like("each_step's result, like before_training's,", carried, state.prepared)
+            visit = replace(visit, prepared=carried)
+        learner = self._move(
+            visit, learner, self.rule.gradient(visit, params, gradient), output.loss
         )
         loss_sum = state.loss_sum + output.loss * visit.mask.sum()
-        return LocalState(variables, optimizer_state, constraint_state, loss_sum)
+        return LocalState(self._after_pass(learner, output), loss_sum, carried)
+
+    def _move(self, visit: Visit, learner: Learner, gradient: PyTree, loss: jax.Array) -> Learner:
+        """Takes the optimiser's step. It sees only the layers that move, so no others decay."""
+        params = learner.params
+        moving, gradient = (moving_part(tree, self.trainable) for tree in (params, gradient))
+
+        def loss_at(moving: PyTree) -> jax.Array:
+            return visit.loss(filled_from(params, moving))
+
+        step, optimizer_state = take_step(
+            self.optimizer, gradient, learner.optimizer_state, moving, loss, loss_at
+        )
+        step = moving_part(self.rule.step(visit, self._with_zeros(step, params)), self.trainable)
+        moved = learner.with_params(filled_from(params, optax.apply_updates(moving, step)))
+        return moved._replace(optimizer_state=optimizer_state)
+
+    def _after_pass(self, learner: Learner, output: LossOutput) -> Learner:
+        """Takes on the statistics that a pass has left, and moves the multipliers."""
+        variables = {**learner.variables, **output.statistics, "params": learner.params}
+        variables, state = self.constraints.after_step(variables, output, learner.constraint_state)
+        return Learner(variables, learner.optimizer_state, state)
+
+    def _with_zeros(self, moving: PyTree, params: PyTree) -> PyTree:
+        if self.trainable is None:
+            return moving
+        return filled_from(optax.tree.zeros_like(params), moving)
 
     def _batch(self, positions: jax.Array) -> PyTree:
         rows = self.samples.members.held[self.client.start + positions]

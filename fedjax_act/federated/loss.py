@@ -27,16 +27,29 @@ class LossOutput:
             `{"batch_stats": ...}`.
         residuals: Means that should be 0, shaped like `variables["multipliers"]`.
         logits: A classifier's, [batch, classes], for rules that read them.
+        features: The input of the model's last linear layer, [batch, features], likewise.
     """
 
     loss: jax.Array
     statistics: Variables = field(default_factory=dict)
     residuals: PyTree = None
     logits: jax.Array | None = None
+    features: jax.Array | None = None
 
 
 # loss(variables, key, batch, mask); the mask is True for real samples, which come first.
 Loss: TypeAlias = Callable[[Variables, jax.Array, PyTree, jax.Array], jax.Array | LossOutput]
+
+
+def needed_features(reader: str, features: jax.Array | None) -> jax.Array:
+    """Returns a model's features, or says that `reader` cannot do without them."""
+    if features is None:
+        raise InputError(
+            f"{reader} needs the model's features, which are the input of its last Dense, Linear "
+            "or Conv layer. Call that layer outside transforms such as nn.remat and nn.scan. A "
+            "loss of your own returns them as LossOutput.features."
+        )
+    return features
 
 
 def masked_mean(values: jax.Array, mask: jax.Array) -> jax.Array:

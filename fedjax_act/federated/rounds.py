@@ -13,15 +13,15 @@ import optax
 from fedjax_act.data.clients import Cohort, without_samples
 from fedjax_act.errors import InputError, check_whole
 from fedjax_act.federated.aggregation import client_weight, weighted_mean
+from fedjax_act.federated.cohort_training import first_memory, map_cohort, visit_client
 from fedjax_act.federated.forgery import train_with_forgers
-from fedjax_act.federated.local import count_samples
+from fedjax_act.federated.local import count_samples, moving_part
 from fedjax_act.federated.loss import Variables
 from fedjax_act.federated.recipe import Recipe
 from fedjax_act.federated.rule import Tally, check_metrics, overrides
 from fedjax_act.federated.stages import Aggregate, Replies
 from fedjax_act.federated.state import TABLES, RoundInfo, State, tables_of
 from fedjax_act.federated.transforms.transform import size_after
-from fedjax_act.federated.visits import map_cohort, visit_client
 from fedjax_act.keys import Purpose, derive
 from fedjax_act.trees import PyTree, all_finite, check_like, copied, count_bytes
 
@@ -32,11 +32,12 @@ def init(recipe: Recipe, key: jax.Array, variables: Variables, clients: int | No
     round = jnp.zeros((), jnp.int32)
     row = {
         "client_optimizer_state": None,
-        "client_memory": rule.client_memory(variables),
+        "client_memory": first_memory(recipe, variables),
         "client_transform_state": stages.client_state(variables),
     }
     if options.keep_momentum:
-        row["client_optimizer_state"] = recipe.optimizer_at(round).init(variables["params"])
+        moving = moving_part(variables["params"], rule.trainable(variables))
+        row["client_optimizer_state"] = recipe.optimizer_at(round).init(moving)
     tables = row
     if options.keep_momentum or row["client_memory"] is not None or jax.tree.leaves(row):
         count = check_whole("Where clients keep momentum or memory, init's clients", clients)
@@ -96,7 +97,7 @@ def apply(recipe: Recipe, state: State, replies: Replies) -> tuple[State, RoundI
     after = optax.tree.where(good, moved, {name: getattr(state, name) for name in moved})
     for name, table in tables_of(state).items():
         wanted = good & replies.keeps[name]
-        after[name] = _write_rows(table, cohort.state_rows, replies.kept[name], wanted)
+        after[name] = write_rows(table, cohort.state_rows, replies.kept[name], wanted)
     next_state = replace(state, **after, round=state.round + good, diverged=~good)
     return next_state, _report(recipe, state, replies, tally)
 
@@ -173,7 +174,7 @@ def _report(recipe: Recipe, state: State, replies: Replies, tally: Tally) -> Rou
     )
 
 
-def _write_rows(table: PyTree, rows: jax.Array, values: PyTree, wanted: jax.Array) -> PyTree:
+def write_rows(table: PyTree, rows: jax.Array, values: PyTree, wanted: jax.Array) -> PyTree:
     def write(column: jax.Array, value: jax.Array) -> jax.Array:
         return column.at[jnp.where(wanted, rows, len(column))].set(value, mode="drop")
 

@@ -1,8 +1,8 @@
-"""Where algorithms differ: the hooks that the one round calls, and what each of them is told."""
+"""Where algorithms differ: the hooks that the one round calls, and what passes between them."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,92 +10,8 @@ import optax
 
 from fedjax_act.errors import InputError
 from fedjax_act.federated.loss import LossOutput, Variables
+from fedjax_act.federated.visit import KnowsRate, Visit
 from fedjax_act.trees import PyTree, check_like
-
-
-class _KnowsRate:
-    _rate: jax.Array | None
-
-    @property
-    def rate(self) -> jax.Array:
-        """The clients' learning rate in this round."""
-        if self._rate is None:
-            raise InputError(
-                "this rule reads the clients' learning rate, which a ready-made optimiser does "
-                "not tell. Give `federate` its `rate`, or give a run a function of the rate, "
-                "such as optax.adam, as its optimiser."
-            )
-        return self._rate
-
-
-@dataclass(frozen=True, kw_only=True)
-class Visit(_KnowsRate):
-    """What a client knows during one round. The round makes these, and a `Rule` reads them.
-
-    Attributes:
-        start: The variables from which the client trains.
-        server: The server's variables.
-        server_memory: What the server has sent of its memory, which is all of it by default.
-        client_memory: What the rule keeps on this client.
-        round: The number of rounds done.
-        steps: The number of steps that the client takes in this round.
-        client: The client's id.
-        size: The number of its samples.
-        key: A random key of the rule's own. It is new for each client, round and step.
-        batch: The step's samples, after augmentation. None outside a step.
-        mask: True for the batch's real samples, [batch]. The others are padding.
-        prepared: What `Rule.before_training` returned.
-    """
-
-    start: Variables
-    server: Variables
-    server_memory: PyTree
-    client_memory: PyTree
-    round: jax.Array
-    steps: jax.Array
-    client: jax.Array
-    size: jax.Array
-    key: jax.Array
-    batch: PyTree = None
-    mask: Any = None
-    prepared: PyTree = None
-    _rate: jax.Array | None
-    _trainer: Any = None  # the round's `LocalTraining`
-    _variables: Any = None  # as they are now; a loss takes all but "params" from these
-    _loss_key: Any = None
-
-    def loss(self, params: PyTree) -> jax.Array:
-        """Returns the task's loss at `params`: in a step on its batch, and else on all samples."""
-        if self.batch is None:
-            return self.mean(lambda visit: visit.loss(params))
-        return self.forward(params).loss
-
-    def loss_gradient(self, params: PyTree) -> PyTree:
-        """Returns the gradient that the round would take at `params`, on the samples of `loss`.
-
-        It is that of `Rule.local_loss`, with PN's constraints. Statistics are left as they are.
-        """
-        if self.batch is None:
-            return self.mean(lambda visit: visit.loss_gradient(params))
-        return self._trainer.differentiate(self, params)[1]
-
-    def forward(self, params: PyTree) -> LossOutput:
-        """Returns the loss function's whole output at `params`, with a classifier's logits.
-
-        It needs a batch. Within one step, each call has the same dropout and noise.
-        """
-        if self.batch is None:
-            raise InputError("visit.forward needs a batch. Outside a step, call it in visit.mean.")
-        return self._trainer.forward(self, params)
-
-    def mean(self, function: Callable[["Visit"], PyTree]) -> PyTree:
-        """Averages over all of the client's samples, without augmentation.
-
-        Args:
-            function: Gets a `Visit` with each batch in turn, and returns a pytree of means over
-                the samples that its `mask` marks.
-        """
-        return self._trainer.mean(self, function)
 
 
 @jax.tree_util.register_dataclass
@@ -119,7 +35,7 @@ class Reply:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tally(_KnowsRate):
+class Tally(KnowsRate):
     """What the server knows once the cohort has replied.
 
     Attributes:
@@ -163,8 +79,13 @@ class Rule:
 
     The methods are traced by JAX, so they are pure: they change nothing on `self`, and choose by
     `jnp.where`, not `if`. In a round, the server calls `broadcast`. Each client calls
-    `personalize` and `before_training`, then `local_loss`, `gradient` and `step` for each batch,
-    and then `reply`. The server then calls `combine`, `tested_model` and `server_metrics`.
+    `personalize`, `start_from` and `before_training`, then `local_loss`, `each_step`, `gradient`
+    and `step` for each batch, and then `reply`. The server then calls `combine`, `tested_model` and
+    `server_metrics`. To be tested, a client calls `personalize`, `adapt` and `predict`.
+
+    Attributes:
+        unsupported: The stages under which the rule would not work, each with the reason. They go
+            by the keywords of `fedavg`, such as "privacy". An attack on batches alone is allowed.
 
     Example:
         >>> class SignSGD(fa.Rule):
@@ -177,6 +98,8 @@ class Rule:
         >>> float(algorithm.step(state, jnp.array([3.0, 5.0]), cohort)[0].variables["params"])
         -0.5
     """
+
+    unsupported: ClassVar[Mapping[str, str]] = {}
 
     def server_memory(self, variables: Variables) -> PyTree:
         """Returns the first value of what the server keeps between rounds."""
@@ -211,8 +134,22 @@ class Rule:
         return None
 
     def personalize(self, variables: Variables, client_memory: PyTree) -> Variables:
-        """Makes a client's own model from the server's. It trains from that, and is tested so."""
+        """Makes a client's own model from the server's. The client is tested with it.
+
+        Unless `start_from` says otherwise, the round also trains from it.
+        """
         return variables
+
+    def start_from(self, visit: Visit) -> Variables:
+        """Returns the variables from which the round trains the client, and which `reply` gets.
+
+        Where the client's own model trains apart from the shared one, return `visit.server`.
+        """
+        return visit.own
+
+    def trainable(self, variables: Variables) -> Sequence[str] | None:
+        """Returns the patterns of the layers that the round trains, as for `visit.fit`."""
+        return None
 
     def before_training(self, visit: Visit) -> PyTree:
         """Returns what the client's later hooks find in `visit.prepared`, for this round."""
@@ -224,6 +161,13 @@ class Rule:
         The round differentiates it. `train_loss` stays the task's own loss.
         """
         return output.loss
+
+    def each_step(self, visit: Visit, params: PyTree, output: LossOutput) -> PyTree:
+        """Returns the next `visit.prepared`, which carries a value from one step to the next.
+
+        It is called before the step moves `params`, with the loss's `output` there.
+        """
+        return visit.prepared
 
     def gradient(self, visit: Visit, params: PyTree, gradient: PyTree) -> PyTree:
         """Returns what the client's optimiser gets at each step."""
@@ -253,6 +197,23 @@ class Rule:
         """Returns the server's numbers to log, by name, as `Reply.metrics` does for clients."""
         return {}
 
+    def adapt(self, visit: Visit) -> Variables:
+        """Returns the model with which the client is tested, which it does not keep.
+
+        The visit has the client's training samples and no others, as for `visit.fit(visit.own)`.
+        Its round and rate are those of the last round.
+        """
+        return visit.own
+
+    def predict(
+        self, logits: jax.Array, features: Any, server_memory: PyTree, client_memory: PyTree
+    ) -> jax.Array:
+        """Returns the outputs on which a client is scored, given its model's on a test batch.
+
+        `features` are as in `LossOutput`, and `server_memory` is what `broadcast` gives.
+        """
+        return logits
+
     def for_whole_model(self, variables: Variables) -> "Rule":
         """Returns the rule to use under `freeze`, where no other hook sees the frozen parameters.
 
@@ -263,6 +224,11 @@ class Rule:
 
 def overrides(rule: Rule, method: str) -> bool:
     return getattr(getattr(rule, method), "__func__", None) is not getattr(Rule, method)
+
+
+def is_personal(rule: Rule) -> bool:
+    """Returns whether the rule tests a client with anything but the server's model."""
+    return any(overrides(rule, method) for method in ("personalize", "adapt", "predict"))
 
 
 def check_reply(reply: Reply, visit: Visit) -> Reply:

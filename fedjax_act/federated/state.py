@@ -112,9 +112,18 @@ class Algorithm:
             round's aggregation, stacked.
         personal: `personal(state, client)` gives the variables that one client would use now.
             They are the server's, unless the client keeps some of its own.
+        adapted: `adapted(state, data, cohort)` gives the members' own models, stacked, after
+            `Rule.adapt` and `fine_tune_epochs` on their samples. Clients are tested with these.
+        join: `join(state, data, cohort)` gives the state in which the members have come as new
+            clients, and trained for one round. They send nothing, so only their memory changes.
+        predict: `predict(state, client, logits, features)` gives what `Rule.predict` makes of a
+            model's outputs on one client.
     """
 
     init: Init
     step: Callable[[State, PyTree, Cohort], tuple[State, RoundInfo]]
     client_models: Callable[[State, PyTree, Cohort], Variables]
     personal: Callable[[State, ArrayLike], Variables]
+    adapted: Callable[[State, PyTree, Cohort], Variables]
+    join: Callable[[State, PyTree, Cohort], State]
+    predict: Callable[[State, ArrayLike, jax.Array, jax.Array | None], jax.Array]

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from fedjax_act.nn.adapter import around_layers, initialize
-from fedjax_act.nn.nnx import Trace
+from fedjax_act.nn.features import is_linear
 from fedjax_act.trees import PyTree
 
 
@@ -30,7 +30,7 @@ def count_cost(model: nn.Module, image_shape: tuple[int, ...]) -> tuple[Cost, Py
     def note_head(layer: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         nonlocal head
         output = call(*args, **kwargs)
-        if isinstance(layer, nn.Conv | nn.Dense) or (isinstance(layer, Trace) and layer.is_linear):
+        if is_linear(layer):
             head = layer.path
         return output
 

@@ -40,13 +40,13 @@ class FromNNX(nn.Module):
 
 
 class Trace(nn.Module):
-    """Gets an NNX layer's output and hands it on, so that Linen's interceptors see the layer."""
+    """Hands an NNX layer's output on, so that Linen's interceptors see the layer and its input."""
 
     kind: str  # its class in `flax.nnx`
     is_linear: bool = False  # whether it is a convolution or a linear layer
     dropped: bool | None = None  # whether a dropout with a rate did drop
 
-    def __call__(self, output: jax.Array) -> jax.Array:
+    def __call__(self, output: jax.Array, given: jax.Array) -> jax.Array:
         return output
 
 
@@ -193,7 +193,7 @@ def _call_layer(kind: Any, now: _Call, layer: Any, args: Any, kwargs: dict[str, 
         is_linear=hasattr(layer, "kernel"),
         dropped=output is not x if getattr(layer, "rate", 0) else None,
         parent=scope.rewound(),
-    )(output)
+    )(output, x)
 
 
 def _call_linen(layer: Any, scope: Any, now: _Call, args: Any, kwargs: dict[str, Any]) -> Any:

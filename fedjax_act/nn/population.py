@@ -187,6 +187,13 @@ def decay_mask(params: PyTree) -> PyTree:
     return jax.tree.map_with_path(decays, params)
 
 
+def without_population(tree: PyTree) -> PyTree:
+    """Returns a tree that is shaped like a model's parameters, with zeros for PN's mu and gamma."""
+    return jax.tree.map(
+        lambda leaf, stays: leaf if stays else jnp.zeros_like(leaf), tree, decay_mask(tree)
+    )
+
+
 def population_optimizer(
     optimizer: optax.GradientTransformation, *, rate: float | jax.Array = 4.0
 ) -> optax.GradientTransformation:

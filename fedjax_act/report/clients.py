@@ -17,6 +17,7 @@ _HEADINGS = {
     "train_samples": "Training samples",
     "test_samples": "Test samples",
     "test_positives": "Positive test samples",
+    "unseen": "Seeds unseen",
 }
 
 
@@ -86,11 +87,12 @@ def _federation_of(cell: Cell) -> _Federation | None:
         return None
     if seeds[0].names is None and (len(seeds) > 1 or len(seeds[0].labels) > _MOST_CLIENTS):
         return None
-    counts = (
-        (name, tuple(np.mean([each.counts[name] for each in seeds], 0).round().astype(int)))
-        for name in seeds[0].counts
-    )
-    return _Federation(seeds[0].labels, tuple(counts))
+
+    def over_seeds(name: str) -> tuple[int, ...]:
+        combine = np.sum if name == "unseen" else np.mean
+        return tuple(combine([each.counts[name] for each in seeds], 0).round().astype(int))
+
+    return _Federation(seeds[0].labels, tuple((name, over_seeds(name)) for name in seeds[0].counts))
 
 
 def _table(study: Study, federation: _Federation, rivals: list[Cell], cells: list[Cell]) -> Table:

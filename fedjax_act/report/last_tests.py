@@ -12,7 +12,8 @@ from fedjax_act.storage import migration, run_folder
 from fedjax_act.storage.stored_run import StoredRun
 from fedjax_act.tasks.scores import Score
 
-_COUNTS = ("train_samples", "test_samples", "test_positives")  # Only two classes have the last.
+# Only two classes have positives, and "unseen" is 1 for a client that never trains.
+_COUNTS = ("train_samples", "test_samples", "test_positives", "unseen")
 
 
 class EachClient(NamedTuple):

@@ -20,7 +20,13 @@ from fedjax_act.storage import resume, run_folder
 from fedjax_act.storage.picks import Pick, read_picks
 from fedjax_act.storage.saved_config import SavedConfig
 from fedjax_act.storage.stored_run import UNFINISHED, StoredRun, open_run
-from fedjax_act.tasks.scores import CLIENT_STATISTICS, Score, choose_score, summarize
+from fedjax_act.tasks.scores import (
+    CLIENT_STATISTICS,
+    UNSEEN_STATISTICS,
+    Score,
+    choose_score,
+    summarize,
+)
 from fedjax_act.tasks.task import LOSS
 
 LOSSES = {"train_loss": "Training loss", f"test_{LOSS}": "Test loss"}  # Every task has these.
@@ -44,7 +50,7 @@ class Record:
     class_names: tuple[str, ...]
     score: Score
     # The score in the report's unit: "final", "best", "picked", "picked_validation" and each of
-    # CLIENT_STATISTICS, as far as the run has them.
+    # CLIENT_STATISTICS and UNSEEN_STATISTICS, as far as the run has them.
     results: dict[str, float]
     picked_round: int | None
     curves: dict[str, np.ndarray]  # the score, losses and costs by round; NaN where not measured
@@ -168,7 +174,7 @@ def _results(standing: dict[str, Any], score: Score) -> dict[str, float]:
     keys = {
         kind: f"{kind}_{score.name}" for kind in ("final", "best", "picked", "picked_validation")
     }
-    keys |= {statistic: score.client_key(statistic) for statistic in CLIENT_STATISTICS}
+    keys |= {kind: score.client_key(kind) for kind in CLIENT_STATISTICS + UNSEEN_STATISTICS}
     return {
         kind: shown(score, float(standing[key]))
         for kind, key in keys.items()

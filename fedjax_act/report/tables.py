@@ -17,7 +17,7 @@ from fedjax_act.report.published import is_published_score, nearest_published
 from fedjax_act.report.records import Record
 from fedjax_act.report.tuning import picks_table
 from fedjax_act.report.units import with_unit
-from fedjax_act.tasks.scores import CLIENT_STATISTICS, Score, capitalized
+from fedjax_act.tasks.scores import CLIENT_STATISTICS, UNSEEN_STATISTICS, Score, capitalized
 
 _Row = list[str]
 _Rivals = list[list[Cell]]
@@ -38,6 +38,7 @@ def text_tables(study: Study, differences: list[Difference], target: float | Non
     if target is not None:
         tables += _rounds_to(study, rivals, target), *_rounds_saved(study, differences, target)
     tables += picks_table(study), _picked(study, rivals), _across_clients(study, rivals)
+    tables.append(_unseen_clients(study, rivals))
     tables += *client_tables(study), _costs(study), _published(study)
     tables += _not_counted(study), _cautions(study), _followers(study), _main_options(study)
     return [table for table in tables if table.rows]
@@ -264,6 +265,25 @@ def _across_clients(study: Study, rivals: _Rivals) -> Table:
     note = f"Each client's final {with_unit(study.score.of_server)}, on its test samples."
     blank = Table("Across clients", note, ["Mean", "Deviation", "Worst tenth"])
     return _by_cell(study, blank, figures)
+
+
+def _unseen_clients(study: Study, rivals: _Rivals) -> Table:
+    marks = {kind: _marker(study, rivals, kind) for kind in UNSEEN_STATISTICS}
+
+    def figures(cell: Cell) -> _Row:
+        if not cell.results("unseen"):
+            return []
+        return [
+            mark(cell, cell.mean(kind).text(study.score)) if cell.results(kind) else ""
+            for kind, mark in marks.items()
+        ]
+
+    note = (
+        f"The mean final {with_unit(study.score.of_server)} of the clients that never trained. "
+        "To adapt, they train as in one round without sending anything, and then fine-tune."
+    )
+    header = ["With the server's model", "Adapted"]
+    return _by_cell(study, Table("Unseen clients", note, header, stem="unseen"), figures)
 
 
 def _costs(study: Study) -> Table:

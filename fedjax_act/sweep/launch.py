@@ -21,7 +21,6 @@ from fedjax_act.data.sources.labels import some
 from fedjax_act.errors import InputError, naming_arguments, without_flags
 from fedjax_act.nn.kernels.build import CHOICE_VARIABLE, uses_kernels
 from fedjax_act.storage import lock, run_folder
-from fedjax_act.storage.loading import SavedRuns
 from fedjax_act.storage.picks import read_picks, write_picks
 from fedjax_act.sweep.contests import Contest, Stage, current_stage, find_contests
 from fedjax_act.sweep.estimate import Work, estimate
@@ -46,6 +45,7 @@ from fedjax_act.training.device import device_memory, unused_accelerator
 from fedjax_act.training.progress import Messages
 from fedjax_act.training.request import Flags, check_keywords
 from fedjax_act.training.run_cost import total_cost
+from fedjax_act.training.saved_run import SavedRuns
 from fedjax_act.training.signals import signals_deferred
 
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from fedjax_act.errors import InputError
 from fedjax_act.federated.loss import Loss, LossOutput, Variables, masked_mean
-from fedjax_act.nn.adapter import Model, apply
+from fedjax_act.nn.adapter import Model
+from fedjax_act.nn.features import apply_with_features
 from fedjax_act.nn.moments import widened
 from fedjax_act.tasks.task import Task
 from fedjax_act.trees import PyTree
@@ -25,8 +26,8 @@ def task_loss(task: Task, model: Model) -> Loss:
 
     Returns:
         `loss(variables, key, batch, mask)` for batches of samples "x" and labels "y". It gives a
-        `LossOutput`, with the model's new statistics and its PN residuals. It warns if the model
-        has batch statistics and moves none.
+        `LossOutput`, with the model's features, new statistics and PN residuals. It warns if the
+        model has batch statistics and moves none.
     """
 
     def loss(variables: Variables, key: jax.Array, batch: PyTree, mask: jax.Array) -> LossOutput:
@@ -55,7 +56,7 @@ def training_output(
         "params": jax.random.fold_in(key, 1),
     }
     mutable = ["residuals", *(variables.keys() - {"params", "multipliers"})]
-    outputs, written = apply(
+    (outputs, written), features = apply_with_features(
         model, variables, batch["x"], train=True, mask=mask, rngs=rngs, mutable=mutable
     )
     statistics = dict(written)
@@ -63,7 +64,9 @@ def training_output(
     if not isinstance(outputs, jax.Array):
         raise InputError(f"model must return one array of logits, not a {type(outputs).__name__}.")
     loss = mean_loss(task, outputs, batch["y"], mask)
-    return LossOutput(loss=loss, statistics=statistics, residuals=residuals, logits=outputs)
+    return LossOutput(
+        loss=loss, statistics=statistics, residuals=residuals, logits=outputs, features=features
+    )
 
 
 def mean_loss(task: Task, outputs: jax.Array, labels: jax.Array, mask: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ from fedjax_act.tasks.task import LOSS, Task, metrics_of
 
 Line: TypeAlias = dict[str, Any]  # of metrics.jsonl; a value that was not finite is None
 CLIENT_STATISTICS = ("mean", "deviation", "worst_tenth")
+UNSEEN_STATISTICS = ("unseen", "unseen_adapted")  # the means of the clients that never train
 _ACRONYMS = {"auc": "AUC", "f1": "F1"}
 _TIMES_GUESSING = 3  # A deep network's first steps can reach twice the loss of guessing.
 
@@ -51,7 +52,7 @@ class Score(NamedTuple):
         return f"validation_{self.name}"
 
     def client_key(self, statistic: str) -> str:
-        """Returns the key in a line of one of `CLIENT_STATISTICS`."""
+        """Returns the key in a line of one of `CLIENT_STATISTICS` or `UNSEEN_STATISTICS`."""
         return f"client_{self.name}_{statistic}"
 
     @property
@@ -59,7 +60,8 @@ class Score(NamedTuple):
         """Every key under which a line may have this metric."""
         server = self.of_server
         validation = server.validation_key, self.of_clients.validation_key
-        return [server.test_key, *validation, *map(self.client_key, CLIENT_STATISTICS)]
+        of_clients = map(self.client_key, CLIENT_STATISTICS + UNSEEN_STATISTICS)
+        return [server.test_key, *validation, *of_clients]
 
     def merit(self, value: Any) -> Any:
         """Returns the value, or an array of them, with the sign that makes higher better."""
@@ -122,7 +124,7 @@ def summarize(lines: Sequence[Line], scores: Iterable[Score], judge: Score) -> d
     for score in (each._replace(by_clients=judge.by_clients) for each in scores):
         summary[f"final_{score.name}"] = score.final(lines)
         summary[f"best_{score.name}"] = score.best(lines)
-        for key in map(score.client_key, CLIENT_STATISTICS):
+        for key in map(score.client_key, CLIENT_STATISTICS + UNSEEN_STATISTICS):
             if key in last_tested:
                 summary[key] = last_tested[key]
         if picked:

@@ -89,7 +89,8 @@ class CheckpointAnalysis:
         experiment = self.experiment
         key = jax.random.wrap_key_data(self._state.key)
         clients = experiment.config.clients
-        ids = np.asarray(Selection(clients, min(count, clients)).draw(key, self.round))
+        seen = np.setdiff1d(np.arange(clients), experiment.unseen_ids)
+        ids = seen[np.asarray(Selection(len(seen), min(count, len(seen))).draw(key, self.round))]
         samples = CohortSamples(experiment.dataset.train, experiment.inputs.clients, len(ids))
         state = with_tables(replace(self._state, key=key), rows_of(self._stored, ids, clients))
         models = jax.jit(experiment.client_models)(state, *samples.gather(ids))

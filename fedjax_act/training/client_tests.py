@@ -1,22 +1,13 @@
-"""Choosing the samples on which each client is tested, and running its own model on them."""
+"""Choosing the samples on which each client is tested."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-import flax.linen as nn
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from fedjax_act.config.config import Config
-from fedjax_act.data.batching import batch_positions, count_batches
 from fedjax_act.data.clients import Clients, held_classes, with_room
 from fedjax_act.data.dataset import Dataset
-from fedjax_act.federated.loss import Variables
-from fedjax_act.tasks.evaluation import Measured, measure_batch
 from fedjax_act.tasks.groups import Groups
-from fedjax_act.tasks.task import Task
-from fedjax_act.trees import PyTree, take_rows
 
 _SLIVER = 1e-6  # of a sample, which only rounding gives to a client
 # The rows, clients and weights that are dealt if the split has no class that a client holds.
@@ -105,47 +96,6 @@ def dealt_samples(dataset: Dataset, split: str, clients: Clients) -> ClientTest:
     most_borders = min(len(dataset.train["y"]), owners.count * len(dataset.class_names))
     most_rows = len(labels) + most_borders
     return ClientTest(split, rows[by_client], owners.take(by_client), mix, most_rows)
-
-
-def measure_own_models(
-    task: Task,
-    model: nn.Module,
-    variables_of: Callable[[jax.Array], Variables],
-    split: PyTree,
-    holdings: Clients,
-    batch_size: int,
-) -> Measured:
-    """Measures each client's own model on its rows. The result is in the order of `held`."""
-    length, count = len(holdings.held), len(holdings.sizes)
-    batch_size = min(batch_size, max(1, length // (4 * count)))  # So padding adds little.
-
-    @jax.jit  # Finding the shapes and running the loop share one trace.
-    def measure(variables: Variables, client: jax.Array, number: jax.Array) -> Measured:
-        positions, mask = batch_positions(number, batch_size, holdings.sizes[client])
-        batch = take_rows(split, holdings.held[holdings.starts[client] + positions])
-        return measure_batch(task, model, variables, batch, mask)
-
-    def add_client(client: jax.Array, measured: Measured) -> Measured:
-        variables = variables_of(client)
-
-        def add_batch(number: jax.Array, measured: Measured) -> Measured:
-            # The next client writes over the padding of a last batch.
-            start = holdings.starts[client] + number * batch_size
-            return jax.tree.map(
-                lambda rows, new: jax.lax.dynamic_update_slice_in_dim(rows, new, start, axis=0),
-                measured,
-                measure(variables, client, number),
-            )
-
-        batches = count_batches(holdings.sizes[client], batch_size)
-        return jax.lax.fori_loop(0, batches, add_batch, measured)
-
-    first = jnp.asarray(0)
-    shapes = measure.eval_shape(jax.eval_shape(variables_of, first), first, first)
-    blank = jax.tree.map(
-        lambda rows: jnp.zeros((length + batch_size, *rows.shape[1:]), rows.dtype), shapes
-    )
-    return jax.lax.fori_loop(0, count, add_client, blank)
 
 
 def _deal_class(line: np.ndarray, holders: Groups) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -3,7 +3,7 @@
 from fedjax_act.config.parts.privacy import describe_account, epsilon_after
 from fedjax_act.storage import run_folder
 from fedjax_act.storage.stored_run import StoredRun
-from fedjax_act.tasks.scores import CLIENT_STATISTICS
+from fedjax_act.tasks.scores import CLIENT_STATISTICS, UNSEEN_STATISTICS
 from fedjax_act.training.device import describe_device, product_type
 from fedjax_act.training.experiment import Experiment
 from fedjax_act.training.run_cost import RunCost
@@ -72,6 +72,10 @@ def describe_result(run: StoredRun) -> str:
     if None not in across:
         mean, deviation, worst = (score.format(value, 1) for value in across)
         lines.append(f"Across clients: mean {mean}, deviation {deviation}, worst tenth {worst}.")
+    before, after = (summary.get(score.client_key(statistic)) for statistic in UNSEEN_STATISTICS)
+    if before is not None:
+        adapted = "" if after is None else f", and {score.format(after, 1)} once adapted"
+        lines.append(f"Unseen clients: {score.format(before, 1)} with the server's model{adapted}.")
     lines += _describe_named_clients(run)
     final, best = score.final(run.lines), score.best(run.lines)
     if best is not None:

@@ -10,14 +10,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
 from fedjax_act.config.assembly import Parts, resolve_parts
 from fedjax_act.config.config import Config
 from fedjax_act.config.hyperparameters import Hyperparameters, hyperparameters_of
-from fedjax_act.config.parts.clients import hold_out_client_tests, split_clients
+from fedjax_act.config.parts.clients import hold_out_client_tests, seen_and_unseen, split_clients
 from fedjax_act.config.parts.data import Scaling, scaling_of
 from fedjax_act.config.parts.norm import hold_frozen_statistics
 from fedjax_act.config.programs import program_checksums
@@ -30,7 +29,7 @@ from fedjax_act.config.trials import (
     model_shapes,
 )
 from fedjax_act.config.user_code import UserCode, blamed_on
-from fedjax_act.data.clients import Clients, Cohort
+from fedjax_act.data.clients import Clients, Cohort, cohort_of
 from fedjax_act.data.dataset import Dataset, checksum
 from fedjax_act.federated.calibration import calibrate
 from fedjax_act.federated.state import Algorithm, RoundInfo, State
@@ -49,6 +48,7 @@ from fedjax_act.tasks.evaluation import Measured, measure_all, residuals
 from fedjax_act.tasks.objective import task_loss
 from fedjax_act.tasks.scores import Score, choose_score, scores_of
 from fedjax_act.training import client_tests
+from fedjax_act.training.own_models import ClientSamples, OwnModels
 from fedjax_act.training.scoring import Scoring, Tested
 from fedjax_act.training.suiting import suited
 from fedjax_act.training.tuning import Tuning, tune
@@ -62,8 +62,9 @@ class RunInputs(NamedTuple):
     """What differs between runs that share a compilation, besides their state."""
 
     hyperparameters: Hyperparameters
-    clients: Clients
+    clients: Clients  # as the rounds see them: an unseen one holds nothing
     own_tests: dict[str, Clients]  # the rows on which personal models are tested, by purpose
+    with_unseen: Clients | None = None  # all clients with their samples, if any is unseen
 
 
 class Start(NamedTuple):
@@ -176,7 +177,16 @@ class Experiment:
         hyperparameters["scaling"] = tuple(np.array(each, np.float32) for each in self.scaling)
         if config.has_secret:  # A run that goes on from a checkpoint puts its own here.
             hyperparameters["secret"] = new_secret()
-        return RunInputs(hyperparameters, self.clients, own_tests)
+        if not config.unseen_clients:
+            return RunInputs(hyperparameters, self.clients, own_tests)
+        sizes = np.array(self.clients.sizes)
+        sizes[self.unseen_ids] = 0
+        seen = replace(self.clients, sizes=jax.device_put(sizes))
+        return RunInputs(hyperparameters, seen, own_tests, self.clients)
+
+    @cached_property
+    def unseen_ids(self) -> np.ndarray:
+        return seen_and_unseen(self.config)[1] if self.config.unseen_clients else np.zeros(0, int)
 
     def check_continues(self, run: StoredRun, allow_changed_code: bool) -> list[str]:
         """Refuses a stored run that this cannot train on. Returns what to warn of."""
@@ -208,7 +218,7 @@ class Experiment:
             variables = unflatten_dict(flatten_dict(variables) | flatten_dict(weights))
         else:
             shown = self._made_up(key, model) if self.config.is_private else (data, inputs.clients)
-            with self._arithmetic():
+            with self.arithmetic():
                 variables = calibrate(model, variables, key, *shown)
         rows = 1 if self.tuning.host_feed else self.config.clients
         algorithm = self._algorithm(inputs.hyperparameters)
@@ -216,12 +226,15 @@ class Experiment:
 
     def draw(self, hyperparameters: Hyperparameters, key: jax.Array, round: jax.Array) -> jax.Array:
         """Returns the ids of a round's cohort."""
-        return self.parts.selection.draw(self._round_key(hyperparameters, key, round), round)
+        places = self.parts.selection.draw(self._round_key(hyperparameters, key, round), round)
+        if "seen_ids" not in hyperparameters:
+            return places
+        return jnp.where(places < 0, places, take_rows(hyperparameters["seen_ids"], places))
 
     def round(self, state: State, inputs: RunInputs, data: PyTree) -> tuple[State, RoundInfo]:
         """Draws the next cohort, and trains a round on it."""
-        key = self._round_key(inputs.hyperparameters, state.key, state.round)
-        cohort = self.parts.selection.cohort(key, state.round, inputs.clients)
+        ids = self.draw(inputs.hyperparameters, state.key, state.round)
+        cohort = cohort_of(inputs.clients, ids, padded=self.parts.selection.padded)
         return self.round_of(inputs.hyperparameters, state, data, cohort)
 
     def round_of(
@@ -230,14 +243,14 @@ class Experiment:
         """Trains a round on this cohort."""
         # Batches follow it too: a client's number, which picks its draws, depends on the others.
         keyed = replace(state, key=self._round_key(hyperparameters, state.key, state.round))
-        with self._arithmetic():
+        with self.arithmetic():
             after, info = self._algorithm(hyperparameters, state.round).step(keyed, data, cohort)
         after = replace(after, key=state.key)  # The secret must reach no checkpoint.
         return hold_frozen_statistics(self.config, hyperparameters, state, after), info
 
     def client_models(self, state: State, data: PyTree, cohort: Cohort) -> PyTree:
         """Returns the members' models, once they have trained the next round."""
-        with self._arithmetic():
+        with self.arithmetic():
             algorithm = self._algorithm(self.inputs.hyperparameters, state.round)
             return algorithm.client_models(state, data, cohort)
 
@@ -246,7 +259,7 @@ class Experiment:
         state = replace(state, variables=state.tested)
         task, batch_size = self.parts.task, self.tuning.eval_batch_size
         model = self.model(inputs.hyperparameters)
-        with self._arithmetic():
+        with self.arithmetic():
             server = {
                 role: measure_all(task, model, state.variables, splits[role], batch_size)
                 for role in self.servers_splits
@@ -260,35 +273,44 @@ class Experiment:
     @property
     def servers_splits(self) -> list[str]:
         """The splits on which the server's model is tested."""
-        unused = ("train", "client_test") if self.traits.personal else ("train",)
+        all_own = self.traits.personal and not self.config.unseen_clients
+        unused = ("train", "client_test") if all_own else ("train",)
         return [role for role in self.dataset.splits if role not in unused]
 
     def scoring(self, tested: Tested) -> Scoring:
         """Returns the scoring of what `evaluate` gave, once that is on the host."""
-        return Scoring(self.parts.task, self.dataset, self.client_tests, tested)
+        return Scoring(self.parts.task, self.dataset, self.client_tests, tested, self.unseen_ids)
+
+    def own_models(self, state: State, inputs: RunInputs, train: PyTree) -> OwnModels:
+        """Returns the clients' models in this state. Use them under `arithmetic`."""
+        last_round = jnp.maximum(state.round - 1, 0)
+        return OwnModels(
+            # Each device tests by itself.
+            algorithm=self._algorithm(inputs.hyperparameters, last_round, spread=False),
+            traits=self.traits,
+            model=self.model(inputs.hyperparameters),
+            state=replace(state, variables=state.tested),
+            train=train,
+            clients=inputs.with_unseen or inputs.clients,
+            chunk=self.tuning.client_chunk,
+        )
 
     def _measure_personal_models(
         self, state: State, inputs: RunInputs, splits: PyTree
     ) -> dict[str, Measured]:
         if not inputs.own_tests:
             return {}
-        model = self.model(inputs.hyperparameters)
-        personal = self._algorithm(inputs.hyperparameters).personal
-
-        def own(client: jax.Array) -> PyTree:
-            trains = client < self.config.clients  # Others appear in the test set alone.
-            return optax.tree.where(trains, personal(state, client), state.variables)
-
-        task, batch_size = self.parts.task, self.tuning.eval_batch_size
-        return {
-            purpose: client_tests.measure_own_models(
-                task, model, own, splits[split], inputs.own_tests[purpose], batch_size
-            )
+        tests = {
+            purpose: ClientSamples(splits[split], inputs.own_tests[purpose])
             for purpose, split in client_tests.tested_splits(self.dataset).items()
         }
+        seen = inputs.hyperparameters.get("seen_ids", jnp.arange(self.config.clients))
+        unseen = inputs.hyperparameters.get("unseen_ids")
+        models = self.own_models(state, inputs, splits["train"])
+        return models.measure(self.parts.task, tests, seen, unseen, self.tuning.eval_batch_size)
 
     @contextmanager
-    def _arithmetic(self) -> Generator[None]:
+    def arithmetic(self) -> Generator[None]:
         """Sets how products and convolutions are computed, in any model."""
         exact = self.config.matmul_precision == "highest"
         precision = jax.default_matmul_precision("highest") if exact else nullcontext()
@@ -306,7 +328,11 @@ class Experiment:
         return key
 
     def _algorithm(
-        self, hyperparameters: Hyperparameters, rounds_done: jax.Array | None = None
+        self,
+        hyperparameters: Hyperparameters,
+        rounds_done: jax.Array | None = None,
+        *,
+        spread: bool = True,
     ) -> Algorithm:
         return self.parts.algorithm(
             hyperparameters,
@@ -314,7 +340,7 @@ class Experiment:
             augment=self.parts.augment,
             client_chunk=self.tuning.client_chunk,
             micro_batch_size=self.tuning.micro_batch_size,
-            mesh=self.mesh,
+            mesh=self.mesh if spread else None,
         )
 
     def _made_up(self, key: jax.Array, model: Standardized) -> tuple[PyTree, Clients]:

@@ -1,6 +1,8 @@
 """A trained model as files that need neither this package nor the model's code."""
 
 import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -16,21 +18,21 @@ from fedjax_act.config.settle import resolve
 from fedjax_act.config.user_code import UserCode, blamed_on
 from fedjax_act.data.dataset import checksum
 from fedjax_act.errors import InputError
-from fedjax_act.federated.loss import Variables
 from fedjax_act.nn.adapter import apply
 from fedjax_act.nn.conv.dispatch import convolution_method
 from fedjax_act.nn.inputs import Standardized
 from fedjax_act.nn.kernels.build import kernel_choice
 from fedjax_act.storage import checkpoints, resume, run_folder
-from fedjax_act.storage.client_models import (
+from fedjax_act.storage.lock import check_writable, is_unused
+from fedjax_act.storage.stored_run import StoredRun
+from fedjax_act.storage.weights import WEIGHTS, by_name, network_options
+from fedjax_act.training.client_models import (
+    ClientModel,
     StoredClient,
     find_client,
     has_personal_models,
     read_client_model,
 )
-from fedjax_act.storage.lock import check_writable, is_unused
-from fedjax_act.storage.stored_run import StoredRun
-from fedjax_act.storage.weights import WEIGHTS, by_name, network_options
 from fedjax_act.training.progress import Messages
 from fedjax_act.training.setup_and_summary import describe_input
 
@@ -78,13 +80,16 @@ def export_run(
     for news in resume.check_data_and_code(run, data_checksum, checksums, allow_changed_code):
         messages.warn(news)
     if owner is None:
-        round, variables = checkpoints.read_model(folder, round)
+        found = ClientModel(*checkpoints.read_model(folder, round))
     else:
-        round, variables = read_client_model(run, owner.number, round, code)
+        load = partial(load_data, config, code, messages.say)
+        found = read_client_model(run, owner.number, round, code, load, to_predict=True)
+    round, variables = found.round, found.variables
     network = network_of(config, form, code)
     model = Standardized(network, tuple(sample["mean"]), tuple(sample["deviation"]))
     with blamed_on("--model", config.model):
-        function = _serialized(model, variables, shape, sample["dtype"])
+        outputs = found.outputs or partial(apply, model, variables)
+        function = _serialized(outputs, shape, sample["dtype"])
     about = network_options(config) | {"round": round, "class_names": names, "input": sample}
     if config.task != Config.task:  # Its outputs need not be the classes' logits.
         about |= {"task": config.task, "outputs": form.outputs}
@@ -99,6 +104,8 @@ def export_run(
     files = f"{WEIGHTS}, {FUNCTION} and {DESCRIPTION}"
     whose = "the server" if owner is None else owner.describe()
     messages.say(f"Wrote the model of {whose}, from round {round}, to {out}: {files}.")
+    if found.outputs is not None:
+        messages.warn(f"the rule predicts by more than the weights. Only {FUNCTION} has all of it.")
     if owner is not None and config.is_private and has_personal_models(run, code):
         messages.warn("a client's own layers get no noise, so epsilon does not cover them.")
 
@@ -118,14 +125,14 @@ def _choose_owner(
 
 
 def _serialized(
-    model: Standardized, variables: Variables, shape: tuple[int, ...], dtype: str
+    outputs: Callable[[jax.Array], jax.Array], shape: tuple[int, ...], dtype: str
 ) -> bytes:
     """Returns the function from samples as they are stored to logits, with the weights inside."""
     samples = jax.ShapeDtypeStruct((*export.symbolic_shape("batch"), *shape), dtype)
 
     def logits(samples: jax.Array) -> jax.Array:
         # One at a time, as far as the model can tell, since its `len(x)` needs a plain number.
-        return jax.vmap(lambda sample: apply(model, variables, sample[None])[0])(samples)
+        return jax.vmap(lambda sample: outputs(sample[None])[0])(samples)
 
     with kernel_choice("jax"), convolution_method("grouped"):
         return bytes(export.export(jax.jit(logits), platforms=_PLATFORMS)(samples).serialize())

@@ -68,8 +68,9 @@ class HostFeed(Feed):
         self._tested: HostTables  # those that the compiled test reads
         self.on_device, self.on_host = {}, {}
         room = _TESTS_SHARE * (device_memory() or math.inf)
+        trains_in_tests = experiment.traits.adapts or experiment.config.unseen_clients > 0
         for role, split in experiment.dataset.splits.items():
-            if role != "train" and split["x"].nbytes < room:
+            if (role != "train" or trains_in_tests) and split["x"].nbytes < room:
                 self.on_device[role] = jax.device_put(split)
             else:
                 self.on_host[role] = jax.tree.map(OnHost.of, split)
@@ -77,7 +78,7 @@ class HostFeed(Feed):
     def place(self, state: State, inputs: RunInputs, rounds: int) -> PlacedRun:
         selection = self._experiment.parts.selection
         draw = partial(self._draw, inputs.hyperparameters, state.key)
-        count = selection.population
+        count = self._experiment.config.clients
         ids = state.client_ids if isinstance(state, CompactState) else np.arange(count)
         tables = HostTables.start(tables_of(state), ids, count, rounds * len(draw(0)))
         train = self._experiment.dataset.train

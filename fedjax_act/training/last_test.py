@@ -36,7 +36,7 @@ def describe_last_test(experiment: Experiment, scoring: Scoring, round: int) -> 
     if test := scoring.client_tests.get("test"):
         content["clients"] = _jackknife(dataset, test.split, of_clients)
         content["each_client"] = _describe_clients(experiment, test) | {
-            "scores": {name: _strict(each) for name, each in scoring.clients_results.items()}
+            "scores": {name: _strict(each) for name, each in scoring.all_clients_results.items()}
         }
     return content
 
@@ -82,6 +82,8 @@ def _describe_clients(experiment: Experiment, test: ClientTest) -> dict[str, Any
     }
     if dataset.client_names and (test.mix is None or experiment.config.has_natural_clients):
         described["names"] = list(dataset.client_names[:count])
+    if len(experiment.unseen_ids):
+        described["unseen"] = np.isin(np.arange(count), experiment.unseen_ids).astype(int).tolist()
     if len(dataset.class_names) == 2:
         positive = dataset.splits[test.split]["y"][test.rows] == 1
         described["test_positives"] = np.bincount(ids[positive], minlength=count).tolist()

@@ -20,7 +20,6 @@ from fedjax_act.config.user_code import UserCode
 from fedjax_act.errors import InputError, naming_arguments
 from fedjax_act.nn.kernels.build import uses_kernels
 from fedjax_act.storage import checkpoints, lock, resume
-from fedjax_act.storage.loading import SavedRun, load_run, with_objects
 from fedjax_act.storage.saved_config import SavedConfig
 from fedjax_act.storage.stored_run import StoredRun, open_run
 from fedjax_act.training import exit_codes, hosts
@@ -49,6 +48,7 @@ from fedjax_act.training.request import (
     make_request,
 )
 from fedjax_act.training.run_cost import check_memory, count_run_cost
+from fedjax_act.training.saved_run import SavedRun, load_run, with_objects
 from fedjax_act.training.trackers.flags import trackers_of
 from fedjax_act.version import describe_versions, versions
 

@@ -33,7 +33,9 @@ def count_run_cost(experiment: Experiment) -> RunCost:
     tested = sum(len(dataset.splits[role]["y"]) for role in experiment.servers_splits)
     if experiment.traits.personal:
         tested += sum(len(test.rows) for test in experiment.client_tests.values())
-    test_images = math.ceil(config.rounds / config.eval_every) * tested
+    tests = math.ceil(config.rounds / config.eval_every)
+    test_images = tests * tested
+    training_images += tests * (config.fine_tune_epochs or 0) * len(dataset.train["y"])
     # Each training client has weights, a gradient and momentum. A chunk that is not given shrinks.
     chunk = experiment.tuning.client_chunk if config.client_chunk else 1
     traits, from_host = experiment.traits, experiment.tuning.host_feed

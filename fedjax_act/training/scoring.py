@@ -12,7 +12,7 @@ import numpy as np
 from fedjax_act.data.dataset import Dataset
 from fedjax_act.tasks.evaluation import Measured, by_group
 from fedjax_act.tasks.groups import Groups
-from fedjax_act.tasks.scores import Line, Score, scores_of
+from fedjax_act.tasks.scores import UNSEEN_STATISTICS, Line, Score, scores_of
 from fedjax_act.tasks.task import Task, metrics_of
 from fedjax_act.training.client_tests import ClientTest
 
@@ -29,12 +29,16 @@ class Tested(NamedTuple):
 
 @dataclass(frozen=True)
 class Scoring:
-    """The scoring of one test, on the host. `client_tests` are for "test" and "validation"."""
+    """The scoring of one test, on the host. `client_tests` are for "test" and "validation".
+
+    The `unseen` clients are scored apart, and have NaN among the clients' values.
+    """
 
     task: Task
     dataset: Dataset
     client_tests: Mapping[str, ClientTest]
     tested: Tested
+    unseen: np.ndarray
 
     def line(self) -> Line:
         """Returns what the test adds to its round's line of metrics."""
@@ -46,8 +50,11 @@ class Scoring:
         if "test" in self.client_tests:
             for name, values in self.clients_results.items():
                 line |= _spread(scores[name], values)
+        for statistic, results in self.unseen_results.items():
+            for name, values in results.items():
+                line[scores[name].client_key(statistic)] = clients_mean(values)
         if "validation" in self.client_tests:
-            for name, values in self._of_clients_steadied("validation").items():
+            for name, values in self._of_seen(self._of_clients_steadied("validation")).items():
                 line[scores[name].of_clients.validation_key] = clients_mean(values)
         # The device's own precision, in which `evaluate` gives the same values.
         return {key: float(np.float32(value)) for key, value in (line | self.tested.logged).items()}
@@ -55,7 +62,32 @@ class Scoring:
     @cached_property
     def clients_results(self) -> dict[str, np.ndarray]:
         """Each metric's value for each client. It is NaN where it is undefined."""
+        return self._of_seen(self.all_clients_results)
+
+    @cached_property
+    def unseen_results(self) -> dict[str, dict[str, np.ndarray]]:
+        """The unseen clients' values with the server's model, and with any own ones."""
+        if not len(self.unseen):
+            return {}
+        with_servers = replace(self, tested=self.tested._replace(clients={}))
+        found = [with_servers.all_clients_results]
+        if self.tested.clients:
+            found.append(self.all_clients_results)
+        return {
+            statistic: {name: values[self.unseen] for name, values in results.items()}
+            for statistic, results in zip(UNSEEN_STATISTICS, found, strict=False)
+        }
+
+    @cached_property
+    def all_clients_results(self) -> dict[str, np.ndarray]:
+        """Those values with the unseen clients' too, once they have adapted."""
         return self._of_clients_steadied("test")
+
+    def _of_seen(self, results: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        def of_seen(values: np.ndarray) -> np.ndarray:
+            return np.where(np.isin(np.arange(values.shape[-1]), self.unseen), np.nan, values)
+
+        return {name: of_seen(values) for name, values in results.items()}
 
     def of_server(self, split: str) -> dict[str, float]:
         """Returns the metrics of the server's model on a split."""
@@ -79,7 +111,8 @@ class Scoring:
     def of_clients_on(self, purpose: str, subsets: np.ndarray) -> dict[str, np.ndarray]:
         """Returns those metrics, [subsets, clients], on each of these masks of the split's rows."""
         test = self.client_tests[purpose]
-        return self._on_subsets(*self._clients_samples(purpose), test.owners, subsets[:, test.rows])
+        samples = self._clients_samples(purpose)
+        return self._of_seen(self._on_subsets(*samples, test.owners, subsets[:, test.rows]))
 
     def _clients_samples(self, purpose: str) -> tuple[Measured, np.ndarray]:
         """Returns what was measured of the clients' samples, and their labels."""

@@ -12,6 +12,7 @@ from fedjax_act.data.clients import with_room
 from fedjax_act.storage import checkpoints
 from tests import quadratics as q
 from tests.federated.test_papers import PAPERS
+from tests.federated.test_personal import METHODS
 from tests.runs import on_cpu_devices
 
 
@@ -63,7 +64,7 @@ CLOSED_FORMS = [
 
 
 def test_every_algorithm_is_checked_against_its_equations():
-    assert {*CLOSED_FORMS, *PAPERS} == set(q.NAMES)
+    assert {*CLOSED_FORMS, *PAPERS, *METHODS} == set(q.NAMES)
 
 
 def closed_form(name, aggregation):

@@ -72,6 +72,7 @@ def _enough_for_shards(config: AllOptions, dataset: Dataset) -> None:
     check_shards(samples, config.clients, config.shards_per_client, config.min_client_size)
 
 
+_OF_COHORTS = ("participation", "unseen_clients")  # These leave the split as it is.
 _SIZED = {"min_size": "min_client_size"}
 _SKEWED = {"alpha": "alpha", **_SIZED}
 PARTITIONS = Registry(
@@ -106,6 +107,12 @@ def _check_partition(flag: str, value: Any) -> str:
         return check_choice(flag, value, PARTITIONS)
     except InputError as error:
         raise InputError(f"{error} Your own goes in as FILE.json.") from None
+
+
+def _share_of(clients: int, share: float) -> int:
+    """Returns the nearest whole number, which is at least 1. Halves round up."""
+    # Exact, because 0.29 * 50 is 14.499... in floating point.
+    return max(1, math.floor(Fraction(str(share)) * clients + Fraction(1, 2)))
 
 
 def _is_federated(config: AllOptions) -> bool:
@@ -150,6 +157,9 @@ class ClientOptions:
         checks.below_one,
         "The share of its own samples that each client keeps to be tested on.",
     )
+    unseen_clients: float = option(
+        0.0, checks.below_one, "The share of clients that never train, and are only scored."
+    )
 
     @property
     def has_split_file(self) -> bool:
@@ -160,9 +170,15 @@ class ClientOptions:
         return not self.has_split_file and PARTITIONS[self.partition].natural
 
     @property
+    def seen_clients(self) -> int:
+        """The number of clients that can be drawn."""
+        if not self.unseen_clients:
+            return self.clients
+        return self.clients - _share_of(self.clients, self.unseen_clients)
+
+    @property
     def cohort_size(self) -> int:
-        # Exact, because 0.29 * 50 is 14.499... in floating point. Halves round up.
-        return max(1, math.floor(Fraction(str(self.participation)) * self.clients + Fraction(1, 2)))
+        return _share_of(self.seen_clients, self.participation)
 
     def describe_split(self) -> str:
         if self.has_split_file:
@@ -203,6 +219,26 @@ def settle_clients(config: AllOptions, dataset: Dataset, code: UserCode) -> AllO
         )
     PARTITIONS[config.partition].check(config, dataset)
     return config
+
+
+def check_unseen(config: AllOptions) -> None:
+    if config.seen_clients < 1:
+        raise InputError(
+            f"--unseen-clients={config.unseen_clients:g} leaves none of the {config.clients:,} "
+            "clients to train. Lower it."
+        )
+    if config.unseen_clients and config.reads_privately:
+        raise InputError(
+            "--unseen-clients draws by the clients' numbers, which depend on who else takes part, "
+            "so epsilon would not hold. Leave it out."
+        )
+
+
+def seen_and_unseen(config: AllOptions) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the rising ids of the clients that can be drawn, and those of the others."""
+    order = np.random.RandomState([config.seed, Purpose.UNSEEN]).permutation(config.clients)
+    seen, unseen = np.split(order.astype(np.int32), [config.seen_clients])
+    return np.sort(seen), np.sort(unseen)
 
 
 def split_clients(config: AllOptions, dataset: Dataset, code: UserCode) -> Clients:
@@ -248,12 +284,15 @@ def client_tests_identity(config: AllOptions) -> tuple[Any, ...]:
     """Returns a key that is equal for configs whose clients keep the same test samples."""
     if not config.client_test:
         return ()
-    deciding = (field.name for field in fields(ClientOptions) if field.name != "participation")
+    deciding = (field.name for field in fields(ClientOptions) if field.name not in _OF_COHORTS)
     values = (getattr(config, name) for name in ("seed", "validation", *deciding))
     return config.method.centralized, *values
 
 
 def resolve_selection(config: AllOptions) -> Selection:
-    """Returns what draws each round's cohort. Privacy's account holds for Poisson cohorts."""
+    """Returns what draws each round's cohort. It draws places among the clients that are seen.
+
+    Privacy's account holds for Poisson cohorts.
+    """
     kind = PoissonSelection if config.is_private else Selection
-    return kind(config.clients, config.cohort_size)
+    return kind(config.seen_clients, config.cohort_size)

@@ -88,8 +88,10 @@ class Account(NamedTuple):
 
 def account_of(config: AllOptions) -> Account:
     if config.dp_noise_cohort is None:
-        return Account(config.dp_delta, config.clients, config.cohort_size)
-    return Account(config.dp_delta, config.dp_population or config.clients, config.dp_noise_cohort)
+        return Account(config.dp_delta, config.seen_clients, config.cohort_size)
+    return Account(
+        config.dp_delta, config.dp_population or config.seen_clients, config.dp_noise_cohort
+    )
 
 
 def settle_privacy(config: AllOptions) -> AllOptions:
@@ -119,7 +121,7 @@ def build_privacy(config: AllOptions, values: Values) -> Privacy | None:
         clip=values["dp_clip"],
         noise=values["dp_noise"],
         cohort=config.cohort_size,
-        clients=config.clients,
+        clients=config.seen_clients,
         noise_cohort=config.dp_noise_cohort,
     )
 

@@ -25,6 +25,9 @@ from fedjax_act.config.registry import Entry, Registry
 from fedjax_act.config.user_code import UserCode, is_reference
 from fedjax_act.errors import InputError, check_choice
 from fedjax_act.federated.aggregation import AGGREGATIONS
+from fedjax_act.federated.algorithms.apfl import APFL
+from fedjax_act.federated.algorithms.ditto import Ditto
+from fedjax_act.federated.algorithms.fedbabu import FedBABU
 from fedjax_act.federated.algorithms.fedbn import FedBN
 from fedjax_act.federated.algorithms.feddyn import FedDyn
 from fedjax_act.federated.algorithms.fedexp import FedExP
@@ -32,8 +35,15 @@ from fedjax_act.federated.algorithms.fedlc import FedLC
 from fedjax_act.federated.algorithms.fednova import FedNova
 from fedjax_act.federated.algorithms.fedopt import server_adam, server_yogi
 from fedjax_act.federated.algorithms.fedper import FedPer
+from fedjax_act.federated.algorithms.fedproto import FedProto
 from fedjax_act.federated.algorithms.fedprox import FedProx
+from fedjax_act.federated.algorithms.fedrep import FedRep
 from fedjax_act.federated.algorithms.fedsam import FedSAM
+from fedjax_act.federated.algorithms.lgfedavg import LGFedAvg
+from fedjax_act.federated.algorithms.local import Local
+from fedjax_act.federated.algorithms.moon import MOON
+from fedjax_act.federated.algorithms.perfedavg import PerFedAvg
+from fedjax_act.federated.algorithms.pfedme import PFedMe
 from fedjax_act.federated.algorithms.qfedavg import QFedAvg
 from fedjax_act.federated.algorithms.scaffold import Scaffold
 from fedjax_act.federated.rule import Rule
@@ -50,6 +60,7 @@ class Method:
             rule's are traced if their default is a float.
         server: The server's optimiser, where that is more than a step of `--server-lr`.
         server_lr: The default of `--server-lr`.
+        fine_tune_epochs: The default of `--fine-tune-epochs`.
         centralized: Whether one client holds all the data.
         protocol: Gets a preset, and gives the options that this method changes in it.
         check: Gets a config, and raises if the method cannot work under it.
@@ -58,6 +69,7 @@ class Method:
     rule: Entry = field(default_factory=lambda: Entry(Rule))
     server: Entry | None = None
     server_lr: float = 1.0
+    fine_tune_epochs: int = 0
     centralized: bool = False
     protocol: Callable[[AllOptions], dict[str, Any]] = lambda preset: {}
     check: Callable[[AllOptions], None] = lambda config: None
@@ -141,6 +153,14 @@ def _needs_classification(config: AllOptions) -> None:
         )
 
 
+def _sends_prototypes(config: AllOptions) -> None:
+    # The other stages are refused by the trial round, which has no privacy.
+    if config.is_private:
+        raise InputError(
+            f"--algorithm=fedproto cannot be private. {FedProto.unsupported['privacy']}"
+        )
+
+
 def _adaptive(papers: Callable[..., Any], corrected: Callable[..., Any]) -> Method:
     def make(rate: Any, *, corrects: bool, **moments: Any) -> optax.GradientTransformation:
         return (corrected if corrects else papers)(rate, **moments)
@@ -167,6 +187,16 @@ ALGORITHMS = Registry(
         "fedper": Method(Entry(FedPer, upload_personal="upload_personal")),
         "fedexp": Method(Entry(FedExP), protocol=_whole_server_step),
         "qfedavg": Method(Entry(QFedAvg)),
+        "moon": Method(Entry(MOON)),
+        "local": Method(Entry(Local)),
+        "ditto": Method(Entry(Ditto)),
+        "fedrep": Method(Entry(FedRep, upload_personal="upload_personal")),
+        "fedbabu": Method(Entry(FedBABU), fine_tune_epochs=5),
+        "pfedme": Method(Entry(PFedMe)),
+        "perfedavg": Method(Entry(PerFedAvg)),
+        "apfl": Method(Entry(APFL)),
+        "lgfedavg": Method(Entry(LGFedAvg, upload_personal="upload_personal")),
+        "fedproto": Method(Entry(FedProto), check=_sends_prototypes),
     },
 )
 _USERS = Method()  # A user's rule has all else in common with FedAvg.
@@ -218,6 +248,12 @@ class RuleOptions:
     )
     upload_personal: bool = ALGORITHMS.option(
         "upload_personal", False, checks.switch, "Send the personal layers too, to be averaged"
+    )
+    fine_tune_epochs: int | None = option(
+        None,
+        checks.whole(0),
+        "Before a test, each client trains a copy for so long. Left out: 5 for fedbabu, else 0.",
+        follows=lambda config: config.method.fine_tune_epochs,
     )
     drop_diverged: bool = option(
         False,

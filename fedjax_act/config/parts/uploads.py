@@ -153,10 +153,10 @@ class Stages:
     def check(self) -> None:
         """Refuses stages that are undefined together, or that would not be private."""
         config = self.config
-        if attacker_count(config) >= config.clients:
+        if attacker_count(config) >= config.seen_clients:
             raise InputError(
-                f"--attack needs fewer --attackers than the {config.clients:,} clients, and has "
-                f"{attacker_count(config):,}."
+                f"--attack needs fewer --attackers than the {config.seen_clients:,} clients, "
+                f"and has {attacker_count(config):,}."
             )
         attack = self.attack.build(vars(config))
         check_combination(
@@ -195,7 +195,7 @@ def resolve_stages(config: StageOptions, classes: int, code: UserCode) -> Stages
 def attacker_count(config: AllOptions) -> int:
     if config.attack == NONE:
         return 0
-    return max(1, config.clients // 10) if config.attackers is None else config.attackers
+    return max(1, config.seen_clients // 10) if config.attackers is None else config.attackers
 
 
 def expected_attackers(config: AllOptions) -> int:
@@ -208,11 +208,11 @@ def expected_attackers(config: AllOptions) -> int:
         return max(1, cohort // 10)
     from scipy.stats import hypergeom  # Slow to import.
 
-    bound = int(hypergeom.isf(_OUTNUMBERED, config.clients, attackers, cohort))
+    bound = int(hypergeom.isf(_OUTNUMBERED, config.seen_clients, attackers, cohort))
     uploads = math.ceil(cohort / config.bucket_size)
     most = (uploads - (1 if config.robust == "trimmed-mean" else 3)) // 2
     # A rule that cannot even take the mean number is refused, for that number.
-    return max(min(bound, most), math.ceil(attackers * cohort / config.clients))
+    return max(min(bound, most), math.ceil(attackers * cohort / config.seen_clients))
 
 
 def _resolve_compressor(name: str, code: UserCode) -> Entry:

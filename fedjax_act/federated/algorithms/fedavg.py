@@ -39,6 +39,8 @@ def fedavg(loss: Loss, optimizer: ClientOptimizer, **options: Any) -> Algorithm:
             holds the whole state and data.
         freeze: Patterns of the parameters that do not train, such as `["conv1", "layer*"]`. One
             that starts with "!" thaws. The optimisers and the rule see only the others.
+        fine_tune_epochs: In `Algorithm.adapted`, each client trains a copy of its model for so
+            long, at the last round's rate. Default 0.
         transform: A `Transform` of each client's update, such as `error_feedback(top_k(0.01))`.
         aggregator: An `Aggregator` in place of the mean, such as `median()`. A client that is not
             finite then has no vote, and the run goes on.

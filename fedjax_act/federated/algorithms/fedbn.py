@@ -12,8 +12,9 @@ from fedjax_act.errors import InputError
 from fedjax_act.federated.federate import federate
 from fedjax_act.federated.keywords import ClientOptimizer
 from fedjax_act.federated.loss import Loss, Variables
-from fedjax_act.federated.rule import Reply, Rule, Visit
+from fedjax_act.federated.rule import Reply, Rule
 from fedjax_act.federated.state import Algorithm
+from fedjax_act.federated.visit import Visit
 from fedjax_act.trees import PyTree, leaf_paths, select_leaves
 
 IsLocal = Callable[[tuple[str, ...]], bool]

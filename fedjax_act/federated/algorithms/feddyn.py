@@ -7,7 +7,8 @@ from optax import tree
 
 from fedjax_act.errors import check_number
 from fedjax_act.federated.loss import Variables
-from fedjax_act.federated.rule import Reply, Rule, Tally, Visit
+from fedjax_act.federated.rule import Reply, Rule, Tally
+from fedjax_act.federated.visit import Visit
 from fedjax_act.trees import PyTree
 
 

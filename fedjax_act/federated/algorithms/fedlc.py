@@ -8,7 +8,8 @@ from jax.typing import ArrayLike
 
 from fedjax_act.errors import InputError, check_number
 from fedjax_act.federated.loss import LossOutput, cross_entropy, masked_mean
-from fedjax_act.federated.rule import Rule, Visit
+from fedjax_act.federated.rule import Rule
+from fedjax_act.federated.visit import Visit
 from fedjax_act.trees import PyTree
 
 _ABSENT = 1e-8  # The count of a class that a client lacks, which keeps its margin finite.

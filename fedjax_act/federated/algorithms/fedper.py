@@ -1,16 +1,14 @@
 """FedPer, from "Federated Learning with Personalization Layers" (Arivazhagan et al., 2019)."""
 
-import re
 from dataclasses import dataclass, replace
 
-import jax
 import optax
 
-from fedjax_act.errors import InputError
-from fedjax_act.federated.layers import Path, matching
+from fedjax_act.federated.layers import Path, head_paths, head_patterns
 from fedjax_act.federated.loss import Variables
-from fedjax_act.federated.rule import Reply, Rule, Visit
-from fedjax_act.trees import PyTree, leaf_paths, select_leaves
+from fedjax_act.federated.rule import Reply, Rule
+from fedjax_act.federated.visit import Visit
+from fedjax_act.trees import PyTree, filled_from, select_leaves
 
 
 @dataclass(frozen=True)
@@ -38,42 +36,14 @@ class FedPer(Rule):
         return select_leaves(variables, lambda path: path[1:] in own)
 
     def personalize(self, variables: Variables, client_memory: PyTree) -> Variables:
-        return jax.tree.map(
-            lambda base, own: base if own is None else own, variables, client_memory
-        )
+        return filled_from(variables, client_memory)
 
     def reply(self, visit: Visit, trained: Variables) -> Reply:
         update = optax.tree.sub(trained, visit.server)
         return Reply(update=update, client_memory=self.client_memory(trained))
 
     def for_whole_model(self, variables: Variables) -> Rule:
-        return self if self.layers else replace(self, layers=tuple(self._patterns(variables)))
+        return replace(self, layers=tuple(head_patterns(self.layers, variables)))
 
     def _personal_paths(self, variables: Variables) -> set[Path]:
-        """Returns the paths within their collections, so a layer's statistics stay with it."""
-        paths = [path[1:] for path in leaf_paths(variables)]
-        own = set()
-        for pattern in self._patterns(variables):
-            fitting = matching(paths, pattern)
-            if not fitting:
-                raise InputError(
-                    f"FedPer finds no layer {pattern!r} that trains. Give `layers` some of these: "
-                    f"{', '.join(sorted(_layers_of(variables)))}."
-                )
-            own.update(fitting)
-        return own
-
-    def _patterns(self, variables: Variables) -> list[str]:
-        if self.layers:
-            several = isinstance(self.layers, tuple | list)
-            given = self.layers if several else str(self.layers).split(",")
-            return [str(pattern).strip() for pattern in given]
-        layers = _layers_of(variables)
-        dense = [name for name in layers if re.fullmatch(r"Dense_\d+", name)]
-        if "head" in layers or not dense:
-            return ["head"]
-        return [max(dense, key=lambda name: int(name.removeprefix("Dense_")))]
-
-
-def _layers_of(variables: Variables) -> set[str]:
-    return {"/".join(path[1:-1] or path[1:]) for path in leaf_paths(variables)}
+        return head_paths(type(self).__name__, self.layers, variables)

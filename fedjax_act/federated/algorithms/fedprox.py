@@ -11,8 +11,9 @@ from fedjax_act.errors import check_number
 from fedjax_act.federated.federate import federate
 from fedjax_act.federated.keywords import ClientOptimizer
 from fedjax_act.federated.loss import Loss
-from fedjax_act.federated.rule import Rule, Visit
+from fedjax_act.federated.rule import Rule
 from fedjax_act.federated.state import Algorithm
+from fedjax_act.federated.visit import Visit
 from fedjax_act.trees import PyTree
 
 

@@ -7,7 +7,8 @@ from jax.typing import ArrayLike
 from optax import tree
 
 from fedjax_act.errors import check_number
-from fedjax_act.federated.rule import Rule, Visit
+from fedjax_act.federated.rule import Rule
+from fedjax_act.federated.visit import Visit
 from fedjax_act.trees import PyTree
 
 

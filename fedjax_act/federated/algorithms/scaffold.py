@@ -10,8 +10,9 @@ import optax
 from fedjax_act.federated.federate import federate
 from fedjax_act.federated.keywords import ClientOptimizer, Rate
 from fedjax_act.federated.loss import Loss, Variables
-from fedjax_act.federated.rule import Reply, Rule, Tally, Visit
+from fedjax_act.federated.rule import Reply, Rule, Tally
 from fedjax_act.federated.state import Algorithm
+from fedjax_act.federated.visit import Visit
 from fedjax_act.trees import PyTree
 
 

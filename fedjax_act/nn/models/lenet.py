@@ -32,11 +32,7 @@ class LeNet(Network, kw_only=True):
     width: int = _STANDARD_WIDTH
 
     def features(self, x: jax.Array, conv: NormalizedConv) -> jax.Array:
-        if min(x.shape[1:3]) < SMALLEST_SIDE:
-            raise InputError(
-                f"LeNet needs images of at least {SMALLEST_SIDE}x{SMALLEST_SIDE}, not "
-                f"{x.shape[1]}x{x.shape[2]}. Resize them, as to 28x28."
-            )
+        check_sides("LeNet", x)
         for name, features in (("conv1", 6), ("conv2", 16)):
             features = math.ceil(features * self.width / _STANDARD_WIDTH)
             x = max_pool(self.activate(name, conv(name, x, features, size=5, padding="VALID")))
@@ -45,3 +41,12 @@ class LeNet(Network, kw_only=True):
             dense = nn.Dense(features, dtype=self.dtype, name=name, **self.head_init(x.shape[-1]))
             x = self.activate(name, dense(x))
         return x
+
+
+def check_sides(model: str, images: jax.Array) -> None:
+    """Refuses images of which two unpadded 5x5 convolutions with their pools leave nothing."""
+    if min(images.shape[1:3]) < SMALLEST_SIDE:
+        raise InputError(
+            f"{model} needs images of at least {SMALLEST_SIDE}x{SMALLEST_SIDE}, not "
+            f"{images.shape[1]}x{images.shape[2]}. Resize them, as to 28x28."
+        )

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from fedjax_act.nn.models.cnn import CNN
 from fedjax_act.nn.models.convnet import DEPTHS, ConvNet
 from fedjax_act.nn.models.lenet import SMALLEST_SIDE, LeNet
 from fedjax_act.nn.models.linear import Linear
@@ -32,6 +33,7 @@ MODELS = {
     "mobilenetv2": Architecture(MobileNetV2, {}),
     "vgg16": Architecture(VGG16, {}),
     "lenet": Architecture(LeNet, {}, SMALLEST_SIDE),
+    "cnn": Architecture(CNN, {}, SMALLEST_SIDE),
     "mlp": Architecture(MLP, {}, 0),
     "linear": Architecture(Linear, {}, 0),
 }

@@ -16,7 +16,7 @@ from fedjax_act.config.config import Config
 from fedjax_act.config.parts.clients import hold_out_client_tests
 from fedjax_act.config.parts.data import Form, Scaling, load_data, reading_of, scaling_of
 from fedjax_act.config.settle import resolve
-from fedjax_act.config.user_code import UserCode
+from fedjax_act.config.user_code import CODE_OPTIONS, UserCode
 from fedjax_act.data.dataset import Dataset
 from fedjax_act.data.encoding import Encoding
 from fedjax_act.data.sources.in_memory import as_dataset, as_held
@@ -25,9 +25,9 @@ from fedjax_act.errors import InputError, naming_arguments
 from fedjax_act.federated.loss import Variables
 from fedjax_act.nn.inputs import Standardized
 from fedjax_act.storage import checkpoints, run_folder
-from fedjax_act.storage.client_models import find_client, read_client_model
 from fedjax_act.storage.stored_run import open_run
 from fedjax_act.tasks.task import LOSS
+from fedjax_act.training.client_models import find_client, read_client_model
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -105,14 +105,17 @@ class SavedRun:
         return Standardized(network_of(config, form, UserCode(self._objects)), *scaling)
 
     @naming_arguments()
-    def client_variables(self, client: int | str) -> Variables:
+    def client_variables(self, client: int | str, dataset: Dataset | None = None) -> Variables:
         """Returns the model with which one client is tested, as NumPy arrays.
 
         It is `variables`, unless clients have models of their own, as under FedPer. In that case
-        this imports a rule of your own.
+        this imports a rule of your own. A client that trains before its test, as under
+        `--fine-tune-epochs`, does so again here. FedProto's prototypes are not among the variables.
 
         Args:
             client: The client's number, from 0, or its name in the data.
+            dataset: The data that the run was given. Only a client that trains needs it, and it is
+                loaded if it is left out.
 
         Raises:
             InputError: The run has no such client, or no checkpoint.
@@ -121,8 +124,12 @@ class SavedRun:
             raise InputError("This run has not trained, so its clients have no models.")
         run = open_run(self.folder)
         number = find_client(run, client).number
-        _, variables = read_client_model(run, number, self.round, UserCode(self._objects))
-        return variables
+        config, code = resolve(run.config), UserCode(self._objects)
+
+        def data() -> Dataset:
+            return load_data(config, code) if dataset is None else _as_read(dataset, config)
+
+        return read_client_model(run, number, self.round, code, data).variables
 
     def __repr__(self) -> str:
         summary = self.summary or {}
@@ -222,8 +229,8 @@ def load_runs(*folders: str | os.PathLike[str]) -> SavedRuns:
 
 
 def with_objects(run: SavedRun, objects: dict[str, Any]) -> SavedRun:
-    """Lets the run's methods find a model, an activation or a rule that came as an object."""
-    names = (run.config.get(option) for option in ("model", "act", "algorithm"))
+    """Lets the run's methods find the model, the rule and other code that came as an object."""
+    names = (run.config.get(option) for option in CODE_OPTIONS)
     run._objects.update({name: objects[name] for name in names if name in objects})
     return run
 

@@ -43,15 +43,18 @@ def make(
     loss=loss,
     aggregation="samples",
     sizes=(BATCH, EPOCHS),
+    keep_momentum=False,
     **options,
 ):
     """As a run builds it. The rate falls by 1% after each of the first three rounds."""
+    has_head = "layers" in ALGORITHMS[name].parameters and name != "fedproto"
     config = Config(
         algorithm=name,
-        algorithm_args={"layers": "norm"} if "layers" in ALGORITHMS[name].parameters else {},
+        algorithm_args={"layers": "norm"} if has_head else {},
         server_lr=SERVER_RATE if ALGORITHMS[name].server else 1,
         prox_mu=MU,
         momentum=momentum,
+        keep_momentum=keep_momentum,
         weight_decay=0,
         lr_milestones=(1, 2, 3),
         lr_decay=0.99,
@@ -61,7 +64,15 @@ def make(
     )
     config = resolve(replace(config, norm="bn"))
     parts = resolve_parts(config, Form(shape=(2,), classes=1, outputs=1), UserCode())
-    return parts.algorithm(hyperparameters_of(config) | {"lr": rate}, loss, **options)
+    algorithm = parts.algorithm(hyperparameters_of(config) | {"lr": rate}, loss, **options)
+    if name != "fedproto":
+        return algorithm
+
+    def init(key, variables, clients):  # Its prototypes take their shape from the head.
+        params = variables["params"] | {"head": {"kernel": jnp.ones((2, 2))}}
+        return algorithm.init(key, {"params": params}, clients=clients)
+
+    return replace(algorithm, init=init)
 
 
 def start(algorithm):
@@ -73,7 +84,8 @@ def noisy_loss(variables, key, batch, mask):
     """Depends on the key of every step."""
     noise = jax.random.uniform(key)
     logits = noise * batch["centre"] * weights(variables)[None]
-    return fa.LossOutput(loss=loss(variables, key, batch, mask) * noise, logits=logits)
+    value = loss(variables, key, batch, mask) * noise
+    return fa.LossOutput(loss=value, logits=logits, features=jnp.cos(logits + batch["centre"]))
 
 
 def scanned(algorithm, state=None, cohorts=COHORTS, clients=CLIENTS):

@@ -57,6 +57,7 @@ nav:
       - clients.md
       - method.md
       - algorithms.md
+      - personal-models.md
       - population-normalization.md
       - privacy.md
       - robustness.md
@@ -79,6 +80,7 @@ nav:
   - Reference:
       - reference/flags.md
       - reference/api.md
+      - reference/data-formats.md
       - reference/run-folder.md
       - reference/intervals.md
       - changelog.md

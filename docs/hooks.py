@@ -20,7 +20,13 @@ ROOT = Path(__file__).parents[1]
 ROOT_PAGES = {"README.md": "index.md", "CHANGELOG.md": "changelog.md"}
 # A public name goes under the first heading that lists the module or package which defines it.
 API_SECTIONS = {
-    "Runs, sweeps and reports": ("training.launch", "sweep", "storage", "report", "errors"),
+    "Runs, sweeps and reports": (
+        "training.launch",
+        "training.saved_run",
+        "sweep",
+        "report",
+        "errors",
+    ),
     "Callbacks": ("training",),
     "Tasks": ("tasks",),
     "Algorithms": ("federated.algorithms",),

@@ -119,6 +119,20 @@ def test_the_example_of_an_algorithm_finds_the_true_optimum():
     np.testing.assert_allclose(q.weights(state.variables), optimum, atol=1e-4)
 
 
+def test_the_example_of_a_personal_method_is_short_and_leaves_the_shared_model_alone(
+    stripes, tmp_path
+):
+    place = "A method of your own", "personal-models.md"
+    assert len(example(*place).splitlines()) < 30
+    (tmp_path / "pupil.py").write_text(example(*place))
+    options = {"preset": "quick", "dataset": stripes, "model": "linear", "rounds": 12, "lr": 0.1}
+    own = fa.run(**options, algorithm=f"{tmp_path}/pupil.py:Pupil", out=tmp_path / "own")
+    plain = fa.run(**options, out=tmp_path / "plain")
+    np.testing.assert_allclose(own.metrics[-1]["test_loss"], plain.metrics[-1]["test_loss"], 1e-5)
+    assert own.summary["by_clients"]
+    assert own.summary["final_accuracy"] > 0.9
+
+
 def test_the_example_of_a_run_and_its_callback(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = run_example("Runs and sweeps")

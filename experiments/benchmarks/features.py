@@ -22,6 +22,7 @@ from typing import Any
 import jax
 import numpy as np
 from commands import Cost, command, metrics
+from personal import PASSES
 from saved import Saved, code_checksum
 from workload import describe_machine
 
@@ -31,7 +32,7 @@ from fedjax_act.nn.kernels.build import uses_kernels
 
 Results = dict[str, Any]
 _HOSPITALS = {"a": 303, "b": 294, "c": 123, "d": 200}  # patients, as in the second tutorial
-_COMPARED = [name for name in ALGORITHMS if name not in ("centralized", "fedbn")]
+_COMPARED = [name for name in ALGORITHMS if name not in ("centralized", "fedbn", *PASSES)]
 
 
 class Bench:

@@ -46,8 +46,8 @@ def suggestion(word: str, known: Collection[str]) -> str:
 
     def slips(name: str) -> float:
         typed, meant = plain(word), plain(name)
-        if f"-{typed}-" in f"-{meant}-":  # As epochs is for local-epochs.
-            return 2.5
+        if f"-{typed}-" in f"-{meant}-":  # As epochs is for local-epochs. The shortest wins.
+            return 3 - len(typed) / len(meant)
         # With another first letter or number, it is another thing: emnist, selu, resnet50.
         alike = typed[:1] == meant[:1] and re.findall(r"\d", typed) == re.findall(r"\d", meant)
         distance = OSA.distance(typed, meant)

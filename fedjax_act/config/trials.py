@@ -81,10 +81,10 @@ class MethodTraits(NamedTuple):
     client_bytes: int  # of one row of those
     stack_bytes: int  # of the cohort's uploads, where they are kept side by side
     personal: bool  # whether each client has a model of its own
-    adapts: bool  # whether it trains that model before a test
-    predicts: bool  # whether the rule turns the model's outputs into others
     whole_batch: bool  # whether its loss may tie a batch's samples together
     statistics_bytes: tuple[int, int] = (0, 0)  # of batch statistics, in an upload and a download
+    adapts: bool = False  # whether a client trains before it is tested
+    predicts: bool = False  # whether the rule turns a model's outputs into others
 
 
 class TrialRound(NamedTuple):

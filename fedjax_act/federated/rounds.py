@@ -35,8 +35,8 @@ def init(recipe: Recipe, key: jax.Array, variables: Variables, clients: int | No
         "client_memory": first_memory(recipe, variables),
         "client_transform_state": stages.client_state(variables),
     }
+    moving = moving_part(variables["params"], rule.trainable(variables))
     if options.keep_momentum:
-        moving = moving_part(variables["params"], rule.trainable(variables))
         row["client_optimizer_state"] = recipe.optimizer_at(round).init(moving)
     tables = row
     if options.keep_momentum or row["client_memory"] is not None or jax.tree.leaves(row):

@@ -38,7 +38,7 @@ _MANIFEST = "manifest.ocdbt"
 _PART = "ocdbt.process_0"
 _LACKING_IN_FORMAT_1 = {"noise_draw": "batch", "dp_delta": _EARLIER_DELTA}
 # What a run did before it recorded these options.
-LACKING_IN_ANY_FORMAT: dict[str, Any] = {"holdout_seed": 0}
+LACKING_IN_ANY_FORMAT: dict[str, Any] = {"holdout_seed": 0, "fine_tune_epochs": 0}
 # A run that describes no metrics is from before there were other tasks.
 EARLIER_SCORES = {
     name: scores_of(Classification())[name]

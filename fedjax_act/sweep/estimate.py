@@ -14,7 +14,6 @@ import numpy as np
 
 from fedjax_act.config.config import RECORDING_OPTIONS, Config
 from fedjax_act.config.hyperparameters import structure_of
-from fedjax_act.federated.selection import sample
 from fedjax_act.storage import lock
 from fedjax_act.sweep.plan import PlannedRun
 from fedjax_act.sweep.workers import is_tiny
@@ -95,7 +94,8 @@ def _time_training(compiled: CompiledRound, experiment: Experiment) -> tuple[flo
     """Returns the images that train in a second, and the seconds of a round without any."""
     state, inputs = compiled.to_devices(compiled.initial_state(experiment), experiment.inputs)
     config, sizes = experiment.config, np.asarray(inputs.clients.sizes)
-    cohort = np.asarray(sample(state.key, state.round, inputs.clients, config.cohort_size).ids)
+    drawn = np.asarray(experiment.draw(inputs.hyperparameters, state.key, state.round))
+    cohort = drawn[drawn >= 0]
 
     def time_round(clients: int, most_samples: int) -> tuple[int, float]:
         """Times the run's own compiled round, with most of its cohort's data taken away."""

@@ -102,7 +102,7 @@ class Run:
             if config.has_secret and not checkpoint:  # Noise that is used twice would cancel.
                 write_secret(self.folder, self._inputs.hyperparameters["secret"])
             if not (checkpoint and (self.folder / run_folder.PARTITION).exists()):
-                clients, dataset = experiment.inputs.clients, experiment.dataset
+                clients, dataset = experiment.clients, experiment.dataset
                 write_partition(self.folder, clients, dataset, config.has_natural_clients)
             run_folder.keep_metrics(self.folder, self.rounds_done)
             if self.rounds_done < config.rounds:

@@ -56,7 +56,8 @@ OTHER_VALUES = {
     "dp_delta": 0.01,
     "holdout_seed": None,  # It chooses the samples, and has tests of its own.
 }
-LOOP = {"rounds", "eval_every"}  # The loop reads these, and has tests of its own.
+# These act between the rounds, and have tests of their own.
+LOOP = {"rounds", "eval_every", "fine_tune_epochs"}
 REGISTRIES = {
     each.chooser: each
     for each in (ALGORITHMS, OPTIMIZERS, SCHEDULES, PARTITIONS, ATTACKS, ROBUST_RULES)

@@ -83,7 +83,7 @@ def test_padding_changes_no_loss_statistic_residual_or_gradient(norm):
     def run(batch, mask):
         def objective(params):
             output = fa.classifier(model)(variables | {"params": params}, KEY, batch, mask)
-            output = replace(output, logits=output.logits[:4])
+            output = replace(output, logits=output.logits[:4], features=output.features[:4])
             return sum(
                 leaf.sum() for leaf in jax.tree.leaves((output.loss, output.residuals))
             ), output

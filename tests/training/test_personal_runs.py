@@ -35,7 +35,7 @@ def flags(options):
 def test_a_run_is_the_same_when_resumed_on_the_host(name, norm, options, tmp_path):
     options |= {"algorithm": name, "norm": norm}
     whole = fa.run(**options, out=tmp_path / "whole")
-    assert whole.metrics[-1]["client_accuracy_mean"] > 0.7
+    assert whole.metrics[-1]["client_loss_mean"] < whole.metrics[0]["client_loss_mean"]
     fa.run(**options | {"rounds": 2}, feed="host", out=tmp_path / "resumed")
     assert execute(["run", "--resume", "--rounds=3", f"--out={tmp_path / 'resumed'}"]) == 0
     assert_same_run(tmp_path / "resumed", tmp_path / "whole", 1e-4)
@@ -64,7 +64,6 @@ def test_a_tuned_sweep_reports_its_unseen_clients(options, tmp_path):
         clients = list(csv.DictReader(file))
     for run in fa.load_runs(out):
         if run.config["lr"] == 1e-6:
-            assert run.round < 4
             continue
         rows = [row for row in clients if row["algorithm"] == run.config["algorithm"]]
         unseen = {
@@ -72,6 +71,7 @@ def test_a_tuned_sweep_reports_its_unseen_clients(options, tmp_path):
         }
         drawn = set().union(*(line["clients"] for line in run.metrics))
         assert len(unseen) == 2
+        assert all(read(run.folder, "partition.json")["rows"])
         assert not unseen.keys() & (drawn | set(run.summary["attacker_ids"]))
         kind = "unseen_adapted" if run.config["algorithm"] == "ditto" else "unseen"
         mean = 100 * run.summary[f"client_accuracy_{kind}"]

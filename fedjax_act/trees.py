@@ -15,6 +15,7 @@ from fedjax_act.errors import InputError
 PyTree: TypeAlias = Any
 
 _SMALL_LEAF = 16384  # values. Copying so few costs less than an operation of their own.
+_FOLDS = 8
 
 
 def take_rows(tree: PyTree, rows: ArrayLike) -> PyTree:
@@ -48,6 +49,19 @@ def all_finite(tree: PyTree) -> jax.Array:
     # XLA copies cheap operations into each reader, so every leaf that is selected by the result
     # would get all of this again. It does not copy a root.
     return jnp.sqrt(failures) == 0
+
+
+def inner_product(first: PyTree, second: PyTree) -> jax.Array:
+    """Does what `optax.tree.vdot` does for real numbers, and several times faster on a CPU."""
+
+    def of_leaves(left: jax.Array, right: jax.Array) -> jax.Array:
+        terms = left * right
+        if terms.size > _SMALL_LEAF:
+            # XLA stores all that a sum reads, but adds slices up as it computes them.
+            terms = sum(jnp.split(terms, math.gcd(len(terms), _FOLDS)))
+        return jnp.sum(terms)
+
+    return jnp.asarray(sum(jax.tree.leaves(jax.tree.map(of_leaves, first, second))))
 
 
 def leaf_paths(tree: PyTree) -> list[tuple[str, ...]]:

@@ -130,6 +130,7 @@ class Cohort:
     population_clients: jax.Array  # the number of all clients that hold any sample
     state_row_count: int = field(metadata=_STATIC)  # the number of rows that `State` needs
     padded: bool = field(metadata=_STATIC)  # whether many members may have no sample
+    has_own_rows: bool = field(default=False, metadata=_STATIC)  # as after `with_own_rows`
 
     @property
     def sizes(self) -> jax.Array:
@@ -156,6 +157,13 @@ def without_samples(cohort: Cohort, idle: jax.Array) -> Cohort:
     """Returns the cohort in which the `idle` members hold nothing, and so do not train."""
     members = replace(cohort.members, sizes=jnp.where(idle, 0, cohort.sizes))
     return replace(cohort, members=members)
+
+
+def with_own_rows(cohort: Cohort) -> Cohort:
+    """Returns the cohort for a state whose tables have only its members' rows, in their order."""
+    count = len(cohort.ids)
+    rows = np.arange(count, dtype=np.int32)
+    return replace(cohort, state_rows=rows, state_row_count=count, has_own_rows=True)
 
 
 def with_room(clients: Clients, *, capacity: int, held: int) -> Clients:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from fedjax_act.data.clients import Clients, Cohort, holdings_of
+from fedjax_act.data.clients import Clients, Cohort, holdings_of, with_own_rows
 from fedjax_act.data.memory import allocate, expect_random_reads
 from fedjax_act.trees import PyTree
 
@@ -80,10 +80,5 @@ class CohortSamples:
             starts=sizes.cumsum(dtype=np.int32) - sizes,
             sizes=sizes,
         )
-        return data, replace(
-            self._template,
-            ids=ids.astype(np.int32),
-            members=members,
-            state_rows=np.arange(len(ids), dtype=np.int32),
-            state_row_count=len(ids),
-        )
+        cohort = replace(self._template, ids=ids.astype(np.int32), members=members)
+        return data, with_own_rows(cohort)

@@ -91,6 +91,16 @@ def expect_random_reads(array: np.ndarray) -> None:
         mapping.madvise(mmap.MADV_RANDOM)
 
 
+def row_blocks(array: np.ndarray) -> Iterator[slice]:
+    """Yields the array's rows in blocks. What was read of a mapped file does not stay in memory."""
+    mapping = None if array.flags.writeable else mapping_of(array)
+    rows = max(1, BLOCK // max(1, math.prod(array.shape[1:])))
+    for start in range(0, len(array), rows):
+        yield slice(start, min(start + rows, len(array)))
+        if mapping is not None and hasattr(mmap, "MADV_DONTNEED"):
+            mapping.madvise(mmap.MADV_DONTNEED)
+
+
 def check_fits(needed: int, what: str) -> None:
     """Refuses what neither the memory nor the disk can hold, before any of it is read."""
     if needed > _free_memory():

@@ -127,7 +127,7 @@ class _WholeModel:
         recipe = self._without_constants(state, data)
         inside = on_models(state, recipe.fixed.inside)
         kept = cohort_training.newcomers_memory(recipe, inside, data, cohort)
-        memory = rounds.write_rows(state.client_memory, cohort.state_rows, kept, cohort.sizes > 0)
+        memory = rounds.write_rows(state.client_memory, cohort, kept, cohort.sizes > 0)
         return replace(state, client_memory=memory)
 
     def predict(

@@ -97,7 +97,7 @@ def apply(recipe: Recipe, state: State, replies: Replies) -> tuple[State, RoundI
     after = optax.tree.where(good, moved, {name: getattr(state, name) for name in moved})
     for name, table in tables_of(state).items():
         wanted = good & replies.keeps[name]
-        after[name] = write_rows(table, cohort.state_rows, replies.kept[name], wanted)
+        after[name] = write_rows(table, cohort, replies.kept[name], wanted)
     next_state = replace(state, **after, round=state.round + good, diverged=~good)
     return next_state, _report(recipe, state, replies, tally)
 
@@ -174,8 +174,14 @@ def _report(recipe: Recipe, state: State, replies: Replies, tally: Tally) -> Rou
     )
 
 
-def write_rows(table: PyTree, rows: jax.Array, values: PyTree, wanted: jax.Array) -> PyTree:
+def write_rows(table: PyTree, cohort: Cohort, values: PyTree, wanted: jax.Array) -> PyTree:
+    """Returns the table with the `wanted` members' values in their rows."""
+
     def write(column: jax.Array, value: jax.Array) -> jax.Array:
-        return column.at[jnp.where(wanted, rows, len(column))].set(value, mode="drop")
+        if cohort.has_own_rows:  # XLA can do this in the memory of `value`, which saves a copy.
+            chosen = jnp.expand_dims(wanted, range(1, column.ndim))
+            return jnp.where(chosen, value.astype(column.dtype), column)
+        rows = jnp.where(wanted, cohort.state_rows, len(column))
+        return column.at[rows].set(value, mode="drop")
 
     return jax.tree.map(write, table, values)

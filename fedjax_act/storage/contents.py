@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fedjax_act.data.memory import row_blocks
 from fedjax_act.trees import PyTree, leaf_paths
 
 CONTENTS = "contents.json"
@@ -37,7 +38,9 @@ def checksums(stored: PyTree) -> dict[str, str]:
     def checksum(leaf: Any) -> str:
         array = np.asarray(leaf)
         digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode())
-        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        values = np.ascontiguousarray(array).reshape(-1)
+        for block in row_blocks(values):
+            digest.update(values[block].view(np.uint8).data)
         return digest.hexdigest()[:16]
 
     leaves = zip(leaf_paths(stored), jax.tree.leaves(stored), strict=True)

@@ -138,6 +138,7 @@ class Run:
                     checkpoints.keep(self.folder, self._storable(state), self._options)
                 self.placed = self.placed._replace(state=state)
                 self.rounds_done = round
+                self._compiled.forget_before(state)
         for callback in self._started:
             callback.on_record(replace(progress, metrics={**line}))
         if divergence is not None:

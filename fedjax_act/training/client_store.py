@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from fedjax_act.data.dataset import take_samples
-from fedjax_act.data.memory import allocate
+from fedjax_act.data.memory import allocate, row_blocks
 from fedjax_act.storage.client_rows import UNDRAWN, rows_by_client
 from fedjax_act.trees import PyTree
 
@@ -25,40 +25,43 @@ class _Store:
     def __init__(self, tables: PyTree, ids: np.ndarray, clients: int, room: int) -> None:
         def with_room(column: np.ndarray) -> np.ndarray:
             roomy = allocate((len(ids) + room, *column.shape[1:]), column.dtype)
-            roomy[: len(ids)] = column  # The rest takes no memory until it is written.
+            for block in row_blocks(column):  # The rest takes no memory until it is written.
+                roomy[block] = column[block]
             return roomy
 
         self.tables = jax.tree.map(with_room, tables)
         self.ids = ids  # each row's client
         self.rows = rows_by_client(ids, clients)  # each client's row
-        self.round = -1
-        self.lock = threading.Lock()
+        self.round = -1  # the last one whose rows are in the tables
+        self.pending: list[Written] = []  # of later rounds
+        self.lock = threading.Lock()  # One thread trains and tests, and another records.
 
-    def write(self, written: Written) -> None:
+    def merge(self, round: int) -> None:
+        """Moves the rows of all rounds up to this one into the tables."""
         with self.lock:
-            if written.round <= self.round:
-                return
-            new = written.ids[self.ids[self.rows[written.ids]] == UNDRAWN]
-            rows = self.rows.copy()  # Another thread may be reading.
-            rows[new] = len(self.ids) + np.arange(len(new))
-            columns = jax.tree.leaves(self.tables)
-            for column, values in zip(columns, jax.tree.leaves(written.tables), strict=True):
-                column[rows[written.ids]] = values
-            self.ids = np.append(self.ids, new)
-            self.rows = rows
-            self.round = written.round
+            while self.pending and self.pending[0].round <= round:
+                self._write(self.pending.pop(0))
+
+    def _write(self, written: Written) -> None:
+        new = written.ids[self.ids[self.rows[written.ids]] == UNDRAWN]
+        self.rows[new] = len(self.ids) + np.arange(len(new))
+        columns = jax.tree.leaves(self.tables)
+        for column, values in zip(columns, jax.tree.leaves(written.tables), strict=True):
+            column[self.rows[written.ids]] = values
+        self.ids = np.append(self.ids, new)
+        self.round = written.round
 
 
 @dataclass(frozen=True, eq=False)
 class HostTables:
     """The clients' state as of one round.
 
-    The device runs ahead of the round that a checkpoint saves. So the last two rounds' rows are
-    kept apart, and reach the shared store only once no earlier round can be asked for.
+    The device runs ahead of the round that a checkpoint saves. So a round's rows are kept apart,
+    and reach the shared store only once no earlier round can be asked for.
     """
 
     _store: _Store
-    _recent: tuple[Written, ...] = ()
+    _round: int = -1
 
     @classmethod
     def start(cls, tables: PyTree, ids: np.ndarray, clients: int, draws: int) -> "HostTables":
@@ -75,31 +78,37 @@ class HostTables:
         return structure.unflatten(self.read_column(n, ids) for n in range(len(columns)))
 
     def read_column(self, number: int, ids: np.ndarray) -> np.ndarray:
-        values = take_samples(jax.tree.leaves(self.columns)[number], self._store.rows[ids])
-        return self._updated(number, ids, values)
-
-    def refresh(self, ids: np.ndarray, earlier: PyTree) -> PyTree:
-        """Brings `earlier`, which is the round before's `read(ids)`, up to date in place."""
-        for number, values in enumerate(jax.tree.leaves(earlier)):
-            self._updated(number, ids, values)
-        return earlier
-
-    def _updated(self, number: int, ids: np.ndarray, values: np.ndarray) -> np.ndarray:
-        for written in self._recent:
-            _, ours, theirs = np.intersect1d(ids, written.ids, return_indices=True)
-            values[ours] = jax.tree.leaves(written.tables)[number][theirs]
+        store = self._store
+        with store.lock:
+            values = take_samples(jax.tree.leaves(store.tables)[number], store.rows[ids])
+            for written in store.pending:
+                if written.round <= self._round:
+                    column = jax.tree.leaves(written.tables)[number]
+                    ours, theirs = _matches(ids, written.ids)
+                    for block in row_blocks(values[: len(ours)]):  # One go would copy them twice.
+                        values[ours[block]] = column[theirs[block]]
         return values
 
     def after(self, written: Written) -> "HostTables":
-        for older in self._recent[:-1]:
-            self._store.write(older)
-        return HostTables(self._store, (*self._recent[-1:], written))
+        """Returns the tables after one more round. Two rounds before it can still be asked for."""
+        store = self._store
+        store.merge(written.round - 2)
+        with store.lock:
+            store.pending = [each for each in store.pending if each.round < written.round]
+            store.pending.append(written)
+        return HostTables(store, written.round)
 
     def settled(self) -> tuple[PyTree, np.ndarray]:
         """Returns all rows, and whose they are. No earlier round can be asked for after this."""
-        if self._store.round > (self._recent[-1].round if self._recent else -1):
+        if self._store.round > self._round:
             raise RuntimeError("The clients' state of this round has been overwritten.")
-        for written in self._recent:
-            self._store.write(written)
+        self._store.merge(self._round)
         ids = self._store.ids
         return jax.tree.map(lambda column: column[: len(ids)], self._store.tables), ids
+
+
+def _matches(asked: np.ndarray, held: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the places of the ids that are in both. Padding may ask for one more than once."""
+    ours = np.flatnonzero(np.isin(asked, held))
+    order = np.argsort(held)
+    return ours, order[np.searchsorted(held, asked[ours], sorter=order)]

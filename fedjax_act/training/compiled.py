@@ -79,6 +79,10 @@ class CompiledRound:
         """Returns the state as NumPy arrays, with the key as its bits."""
         return self._feed.to_host(state)
 
+    def forget_before(self, state: State) -> None:
+        """Says that no earlier state of this run will be asked for."""
+        self._feed.forget_before(state)
+
     def fetch(self, tree: PyTree) -> PyTree:
         return self._placement.fetch(tree)
 

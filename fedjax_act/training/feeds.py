@@ -75,6 +75,9 @@ class Feed(ABC):
         """Returns the state as NumPy arrays, with the key as its bits."""
         return self._placement.fetch(with_plain_key(state))
 
+    def forget_before(self, state: State) -> None:  # noqa: B027
+        """Frees whatever only a run's earlier states need."""
+
     def before_test(self, state: State) -> State:
         """Returns the state to pass to a compiled test."""
         return state

@@ -25,12 +25,11 @@ _TESTS_SHARE = 0.1  # of the device's memory, up to which a split to test on is 
 
 
 class _Share(NamedTuple):
-    """What one round needs. Its rows of state are on the host, as of the round before."""
+    """One round's cohort, and its samples."""
 
     ids: np.ndarray
     samples: PyTree
     cohort: Cohort
-    rows: PyTree
 
 
 @dataclass
@@ -54,7 +53,7 @@ class _FedState(State):
 
 
 class HostFeed(Feed):
-    """Gives the device only a cohort's samples and rows of state, and fetches the next's early."""
+    """Gives the device only a cohort's samples and rows of state. It fetches samples early."""
 
     most_runs = 1
 
@@ -104,7 +103,7 @@ class HostFeed(Feed):
             else:
                 share = self._share(state, round)
             supply.fetching = {round + 1: self._fetcher.submit(self._share, state, round + 1)}
-            tables = self._placement.everywhere(state.tables.refresh(share.ids, share.rows))
+            tables = self._placement.everywhere(state.tables.read(share.ids))
             supply.placed = with_tables(state, tables), share.samples, share.cohort
             supply.placed_round = round
         return runs[0].inputs.hyperparameters, *supply.placed
@@ -113,6 +112,7 @@ class HostFeed(Feed):
         before: Any = runs[0].state
         state, info = outputs
         round = before.rounds_tried + 1
+        before.supply.placed_round, before.supply.placed = -1, ()  # Its rows may be large.
         ids, rows = self._placement.fetch((info.clients, tables_of(state)))
         count = int((ids >= 0).sum())  # Padding comes last.
         written = Written(round, ids[:count], jax.tree.map(lambda column: column[:count], rows))
@@ -136,6 +136,9 @@ class HostFeed(Feed):
             return super().to_host(state)
         return with_tables(super().to_host(with_tables(state, None)), *state.tables.settled())
 
+    def forget_before(self, state: Any) -> None:
+        state.tables.settled()
+
     def before_test(self, state: Any) -> State:
         self._tested = state.tables
         return with_tables(state, None)
@@ -156,4 +159,4 @@ class HostFeed(Feed):
     def _share(self, state: _FedState, round: int) -> _Share:
         ids = np.asarray(state.supply.draw(round))
         samples, cohort = self._placement.everywhere(state.supply.samples.gather(ids))
-        return _Share(ids, samples, cohort, state.tables.read(ids))
+        return _Share(ids, samples, cohort)

@@ -12,7 +12,7 @@ import optax
 
 from fedjax_act.config.trials import MethodTraits
 from fedjax_act.data.batching import batch_positions, count_batches, even_size
-from fedjax_act.data.clients import Clients, cohort_of
+from fedjax_act.data.clients import Clients, cohort_of, with_own_rows
 from fedjax_act.federated.loss import Variables
 from fedjax_act.federated.state import TABLES, Algorithm, State
 from fedjax_act.nn.adapter import apply
@@ -61,14 +61,13 @@ class OwnModels:
         cohort = cohort_of(self.clients, jnp.where(is_known, ids, -1))
         # The tables may be large or on the host, so all that follows gets only the group's rows.
         state = self._with_memory(take_rows(self.state.client_memory, cohort.state_rows))
-        rows = jnp.arange(len(ids))
-        cohort = replace(cohort, state_rows=rows, state_row_count=len(ids))
+        cohort = with_own_rows(cohort)
         if unseen:
             state = self.algorithm.join(state, self.train, cohort)
         if self.traits.adapts:
             variables = self.algorithm.adapted(state, self.train, cohort)
         else:
-            variables = jax.vmap(partial(self.algorithm.personal, state))(rows)
+            variables = jax.vmap(partial(self.algorithm.personal, state))(cohort.state_rows)
         return OwnModel(variables, state.client_memory if self.traits.predicts else None, is_known)
 
     def outputs(self, own: OwnModel, samples: jax.Array, mask: jax.Array | None) -> jax.Array:

@@ -35,7 +35,8 @@ def count_run_cost(experiment: Experiment) -> RunCost:
         tested += sum(len(test.rows) for test in experiment.client_tests.values())
     tests = math.ceil(config.rounds / config.eval_every)
     test_images = tests * tested
-    training_images += tests * (config.fine_tune_epochs or 0) * len(dataset.train["y"])
+    fine_tuned = tests * (config.fine_tune_epochs or 0) * len(dataset.train["y"])
+    passes = round(config.method.work(config) * training_images) + fine_tuned
     # Each training client has weights, a gradient and momentum. A chunk that is not given shrinks.
     chunk = experiment.tuning.client_chunk if config.client_chunk else 1
     traits, from_host = experiment.traits, experiment.tuning.host_feed
@@ -47,7 +48,7 @@ def count_run_cost(experiment: Experiment) -> RunCost:
     return RunCost(
         training_images=training_images,
         test_images=test_images,
-        operations=cost.operations * (3 * training_images + test_images),
+        operations=cost.operations * (3 * passes + test_images),
         least_bytes=training + 3 * state + 2 * traits.stack_bytes,
         stack_bytes=traits.stack_bytes,
         host_bytes=drawn * traits.client_bytes if from_host else 0,

@@ -78,8 +78,10 @@ def _feeds_from_host(config: Config, dataset: Dataset, client_bytes: int) -> boo
         return config.feed == "host"
     arrays = jax.tree.leaves(dataset.splits)
     tables = config.clients * client_bytes
-    # A round copies the whole tables, and three rounds' are alive at once.
-    mostly_idle = tables > _LARGE_TABLES and config.clients >= 20 * config.cohort_size
+    # A round copies the whole tables, and three rounds' are alive at once. An accelerator does
+    # that far faster than the host could send it a large share of the rows.
+    cohorts = 2 if jax.default_backend() == "cpu" else 20
+    mostly_idle = tables > _LARGE_TABLES and config.clients >= cohorts * config.cohort_size
     needed = sum(array.nbytes for array in arrays) + 3 * tables
     too_large = needed > _DATA_SHARE * (device_memory() or math.inf)
     return mostly_idle or too_large or any(mapping_of(array) is not None for array in arrays)

@@ -57,10 +57,11 @@ def test_the_hosts_tables_are_those_of_each_round_while_later_ones_train(cohorts
     everyone, plain = np.arange(6), [np.zeros(6)]
     tables = [HostTables.start([np.zeros(1)], np.array([-1]), 6, 3 * len(cohorts))]
     for round, cohort in enumerate(cohorts, 1):
-        ids, early = np.array(sorted(cohort), int), tables[-1].read(everyone)
+        ids = np.array(list(cohort), int)[::-1]
         tables.append(tables[-1].after(Written(round, ids, [10.0 * round + ids])))
         plain.append(np.where(np.isin(everyone, ids), 10 * round + everyone, plain[-1]))
-        np.testing.assert_array_equal(tables[-1].refresh(everyone, early)[0], plain[-1])
+        for then, expected in zip(tables[-3:], plain[-3:], strict=True):
+            np.testing.assert_array_equal(then.read(everyone.repeat(2))[0], expected.repeat(2))
     [rows], ids = tables[-3].settled()  # A checkpoint may be two rounds behind.
     assert dict(zip(ids, rows, strict=True)) == {-1: 0} | {
         n: v for n, v in enumerate(plain[-3]) if v

@@ -50,6 +50,8 @@ from fedjax_act.federated.rule import Rule
 from fedjax_act.nn.models.registry import MODELS, has_hidden_layers
 from fedjax_act.nn.population import except_population
 
+_FORWARD = 1 / 3  # the share of a step's work that is its forward pass
+
 
 @dataclass(frozen=True)
 class Method:
@@ -63,6 +65,7 @@ class Method:
         fine_tune_epochs: The default of `--fine-tune-epochs`.
         centralized: Whether one client holds all the data.
         protocol: Gets a preset, and gives the options that this method changes in it.
+        work: Gets a config, and gives a round's work as a multiple of FedAvg's, for estimates.
         check: Gets a config, and raises if the method cannot work under it.
     """
 
@@ -72,6 +75,7 @@ class Method:
     fine_tune_epochs: int = 0
     centralized: bool = False
     protocol: Callable[[AllOptions], dict[str, Any]] = lambda preset: {}
+    work: Callable[[AllOptions], float] = lambda config: 1
     check: Callable[[AllOptions], None] = lambda config: None
 
     @property
@@ -161,6 +165,15 @@ def _sends_prototypes(config: AllOptions) -> None:
         )
 
 
+def _dittos_work(config: AllOptions) -> float:
+    epochs = config.algorithm_args.get("personal_epochs") or config.local_epochs
+    return 1 + epochs / config.local_epochs
+
+
+def _fedreps_work(config: AllOptions) -> float:
+    return 1 + _FORWARD * config.algorithm_args["head_epochs"] / config.local_epochs
+
+
 def _adaptive(papers: Callable[..., Any], corrected: Callable[..., Any]) -> Method:
     def make(rate: Any, *, corrects: bool, **moments: Any) -> optax.GradientTransformation:
         return (corrected if corrects else papers)(rate, **moments)
@@ -182,19 +195,19 @@ ALGORITHMS = Registry(
         "fednova": Method(Entry(FedNova, momentum="momentum"), check=_can_weigh_steps),
         "fedbn": Method(Entry(FedBN, upload_personal="upload_personal"), check=_needs_a_norm),
         "feddyn": Method(Entry(FedDyn), protocol=_whole_server_step),
-        "fedsam": Method(Entry(FedSAM)),
+        "fedsam": Method(Entry(FedSAM), work=lambda config: 2),
         "fedlc": Method(Entry(FedLC), check=_needs_classification),
         "fedper": Method(Entry(FedPer, upload_personal="upload_personal")),
         "fedexp": Method(Entry(FedExP), protocol=_whole_server_step),
         "qfedavg": Method(Entry(QFedAvg)),
-        "moon": Method(Entry(MOON)),
+        "moon": Method(Entry(MOON), work=lambda config: 1 + 2 * _FORWARD),
         "local": Method(Entry(Local)),
-        "ditto": Method(Entry(Ditto)),
-        "fedrep": Method(Entry(FedRep, upload_personal="upload_personal")),
+        "ditto": Method(Entry(Ditto), work=_dittos_work),
+        "fedrep": Method(Entry(FedRep, upload_personal="upload_personal"), work=_fedreps_work),
         "fedbabu": Method(Entry(FedBABU), fine_tune_epochs=5),
-        "pfedme": Method(Entry(PFedMe)),
-        "perfedavg": Method(Entry(PerFedAvg)),
-        "apfl": Method(Entry(APFL)),
+        "pfedme": Method(Entry(PFedMe), work=lambda config: config.algorithm_args["inner_steps"]),
+        "perfedavg": Method(Entry(PerFedAvg), work=lambda config: 2),
+        "apfl": Method(Entry(APFL), work=lambda config: 2),
         "lgfedavg": Method(Entry(LGFedAvg, upload_personal="upload_personal")),
         "fedproto": Method(Entry(FedProto), check=_sends_prototypes),
     },

@@ -11,7 +11,7 @@ from fedjax_act.errors import InputError, check_number
 from fedjax_act.federated.loss import LossOutput, Variables
 from fedjax_act.federated.rule import Reply, Rule
 from fedjax_act.federated.visit import Learner, Visit
-from fedjax_act.trees import PyTree
+from fedjax_act.trees import PyTree, inner_product
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class APFL(Rule):
         gradient, own = visit.differentiate(own, at=_mixture(alpha, own.params, params))
         moved = visit.descend(own, tree.scale(alpha, gradient))
         if self.adaptive:
-            slope = tree.vdot(tree.sub(own.params, params), gradient)
+            slope = inner_product(tree.sub(own.params, params), gradient)
             alpha = jnp.clip(alpha - visit.rate * slope, 0, 1)
         return moved, alpha
 
@@ -67,4 +67,4 @@ class APFL(Rule):
 
 
 def _mixture(alpha: jax.Array, own: PyTree, shared: PyTree) -> PyTree:
-    return tree.add_scale(shared, alpha, tree.sub(own, shared))
+    return tree.add(tree.scale(alpha, own), tree.scale(1 - alpha, shared))

@@ -63,7 +63,8 @@ def estimate(work: Work) -> Estimate:
 
     compiled = CompiledRound(experiment)
     images_per_second, idle = _time_training(compiled, experiment)
-    operations_per_second = 3 * experiment.cost.operations * images_per_second
+    passes = experiment.config.method.work(experiment.config)
+    operations_per_second = 3 * passes * experiment.cost.operations * images_per_second
     computing = planned.cost.operations / _rounds_of(planned) / operations_per_second
     pace = _Pace(idle)
     if computing + idle < _ENOUGH_SECONDS / 2:  # The host's work counts, and is quick to time.

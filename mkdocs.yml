@@ -75,6 +75,7 @@ nav:
       - results/activations.md
       - results/normalization.md
       - results/baselines.md
+      - results/personal-models.md
       - results/privacy-robustness.md
       - benchmarks.md
   - Reference:

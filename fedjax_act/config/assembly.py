@@ -1,6 +1,6 @@
 """Resolving a run's options, once, into its parts, and composing the pure core from those."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -71,6 +71,18 @@ class Parts:
             drop_diverged=config.drop_diverged,
             **self.stages.build(values) | options,
         )
+
+    def for_adapting(
+        self, hyperparameters: Hyperparameters, loss: Loss, **options: Any
+    ) -> Algorithm:
+        """Makes the algorithm by which clients adapt before a test.
+
+        Its rate follows no schedule, because a late round's would leave a model as it is.
+        """
+        steady = replace(self.config, lr_schedule="constant", warmup_rounds=0)
+        parts = replace(self, optimizer=replace(self.optimizer, config=steady))
+        rate = hyperparameters.get("fine_tune_lr", hyperparameters["lr"])
+        return parts.algorithm(hyperparameters | {"lr": rate}, loss, **options)
 
 
 def resolve_parts(config: Config, form: Form, code: UserCode) -> Parts:

@@ -59,6 +59,8 @@ class Config(
         training = [self.algorithm]
         if self.algorithm_args:
             training = [f"{self.algorithm} ({self.algorithm_args})"]
+        if self.fine_tune_epochs:
+            training.append(f"{self.fine_tune_epochs}-epoch fine-tuning")
         if not self.method.centralized:
             training.append(f"{self.cohort_size} of {self.seen_clients} clients a round")
             if self.unseen_clients:

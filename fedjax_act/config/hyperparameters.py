@@ -19,7 +19,7 @@ Hyperparameters: TypeAlias = dict[str, Any]
 TRACED_OPTIONS = options_with(Role.TRACED)
 # Where one of these is 0 or None, the round lacks what it controls, and so compiles apart.
 _ABSENT_AT_ZERO = ("momentum", "clip_norm")
-_ABSENT_AT_NONE = ("dp_noise", "dp_clip", "attack_scale", "robust_radius")
+_ABSENT_AT_NONE = ("dp_noise", "dp_clip", "attack_scale", "robust_radius", "fine_tune_lr")
 _NOT_COMPILED = options_with(Role.TRACED, Role.HOST, Role.RECORDING)
 PRESENT = 0.5  # stands for any value but 0
 

@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+from flax.traverse_util import flatten_dict
+
 from fedjax_act.config.arguments import with_defaults
 from fedjax_act.config.config import Config, declared
 from fedjax_act.config.parts.clients import check_unseen, settle_clients
@@ -10,9 +12,11 @@ from fedjax_act.config.parts.data import Form, settle_data, settle_holdout
 from fedjax_act.config.parts.model import check_samples_fit
 from fedjax_act.config.parts.privacy import settle_privacy
 from fedjax_act.config.parts.uploads import resolve_stages
-from fedjax_act.config.trials import settle_head, settle_network, try_task
+from fedjax_act.config.trials import model_cost, model_shapes, settle_network, try_task
 from fedjax_act.config.user_code import UserCode, is_reference
 from fedjax_act.data.dataset import Dataset
+from fedjax_act.errors import InputError
+from fedjax_act.federated.layers import head_patterns
 from fedjax_act.nn.models.registry import has_hidden_layers
 
 FOLLOWERS = declared("follows")  # what each of these options becomes if it is None
@@ -23,7 +27,7 @@ def settle(config: Config, dataset: Dataset, code: UserCode) -> tuple[Config, Fo
     code.checksums(config)  # They are taken before the code runs, and perhaps changes its state.
     form = try_task(config, dataset.train["x"].shape[1:], len(dataset.class_names), code)
     check_samples_fit(config, form.shape)
-    config = settle_head(settle_network(resolve(config), form, code), form, code)
+    config = _settle_head(settle_network(resolve(config), form, code), form, code)
     if is_reference(config.algorithm):
         parameters = code.parameters("algorithm", config.algorithm)
         config = replace(config, algorithm_args=with_defaults(config.algorithm_args, parameters))
@@ -53,3 +57,21 @@ def resolve(config: Config) -> Config:
         config = replace(config, unseen_clients=0, fine_tune_epochs=0)
         return replace(config, clients=1, participation=1, server_lr=1, keep_momentum=True)
     return config
+
+
+def _settle_head(config: Config, form: Form, code: UserCode) -> Config:
+    """Names the last layer of a user's model to a built-in rule that would not find it."""
+    is_open = "layers" in config.method.parameters and not config.algorithm_args.get("layers")
+    if not (is_open and is_reference(config.model)) or config.lenient:
+        return config
+    path, shapes = model_cost(config, form, code).head, model_shapes(config, form, code)
+    head, params = "/".join(path), flatten_dict(shapes["params"])
+    widths = [leaf.shape[-1:] for place, leaf in params.items() if place[: len(path)] == path]
+    if not path or (form.outputs,) not in widths:
+        raise InputError(
+            f"--algorithm={config.algorithm} needs the last layer of {config.model}, and no Dense, "
+            "Linear or Conv layer gives its outputs. Name it, as in --algorithm-args layers=NAME."
+        )
+    if head_patterns(None, shapes) == [head]:
+        return config
+    return replace(config, algorithm_args=config.algorithm_args | {"layers": head})

@@ -28,7 +28,6 @@ from fedjax_act.data.clients import Clients
 from fedjax_act.errors import InputError, check_whole
 from fedjax_act.federated.federate import rule_without_frozen
 from fedjax_act.federated.freezing import frozen_by
-from fedjax_act.federated.layers import head_patterns
 from fedjax_act.federated.optimizers import check_starts_afresh
 from fedjax_act.federated.rule import Rule, is_personal, overrides
 from fedjax_act.federated.sharing import sharing_of
@@ -83,6 +82,7 @@ class MethodTraits(NamedTuple):
     personal: bool  # whether each client has a model of its own
     whole_batch: bool  # whether its loss may tie a batch's samples together
     statistics_bytes: tuple[int, int] = (0, 0)  # of batch statistics, in an upload and a download
+    keeps_models: bool = False  # whether clients keep weights of their own between rounds
     adapts: bool = False  # whether a client trains before it is tested
     predicts: bool = False  # whether the rule turns a model's outputs into others
 
@@ -235,17 +235,6 @@ def settle_network(config: Config, form: Form, code: UserCode) -> Config:
     return replace(config, noise_draw=found.noise_draw, standardize=standardize)
 
 
-def settle_head(config: Config, form: Form, code: UserCode) -> Config:
-    """Names the last layer of a user's model to a built-in rule that would not find it."""
-    is_open = "layers" in config.method.parameters and not config.algorithm_args.get("layers")
-    if not (is_open and is_reference(config.model)) or config.lenient:
-        return config
-    head = "/".join(model_cost(config, form, code).head)
-    if not head or head_patterns(None, model_shapes(config, form, code)) == [head]:
-        return config
-    return replace(config, algorithm_args=config.algorithm_args | {"layers": head})
-
-
 def _refuse_ignored_options(config: Config, found: Config, taken: dict[str, str]) -> None:
     # For each option: the model's argument that carries it, and the values that need none.
     carried_by = {
@@ -363,6 +352,7 @@ def _try_method(config: Config, form: Form, code: UserCode) -> MethodTraits:
         client_bytes=count_bytes(tables_of(state)) // _trial_clients(config),
         stack_bytes=stack_bytes,
         personal=is_personal(rule) or bool(config.fine_tune_epochs),
+        keeps_models=overrides(rule, "personalize"),
         adapts=overrides(rule, "adapt") or bool(config.fine_tune_epochs),
         predicts=overrides(rule, "predict"),
         whole_batch=is_reference(config.algorithm) and overrides(rule, "local_loss"),

@@ -64,7 +64,9 @@ def moving_part(params: PyTree, trainable: str | Sequence[str] | None) -> PyTree
         return params
     chosen = covered(leaf_paths(params), [trainable] if isinstance(trainable, str) else trainable)
     if not chosen:
-        raise InputError(f"{trainable!r} leaves no layer to train. The model needs more layers.")
+        raise InputError(
+            f"no layer is left to train by the patterns {trainable!r}, in which ! leaves one out."
+        )
     return select_leaves(params, chosen.__contains__)
 
 

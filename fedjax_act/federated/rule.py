@@ -201,7 +201,7 @@ class Rule:
         """Returns the model with which the client is tested, which it does not keep.
 
         The visit has the client's training samples and no others, as for `visit.fit(visit.own)`.
-        Its round and rate are those of the last round.
+        Its round is the last one. In a run, its rate is that of `--fine-tune-lr`.
         """
         return visit.own
 

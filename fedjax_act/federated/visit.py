@@ -147,8 +147,8 @@ class Visit(KnowsRate):
                 `each_step`, `gradient` and `step` are then called.
             epochs: Passes over the client's samples. By default it trains as long as the round.
             steps: In place of `epochs`, the number of steps.
-            trainable: Patterns of the layers that move, such as "head". One that starts with "!"
-                takes layers out. By default all move.
+            trainable: Patterns of the layers that move, by their names in the model. A built-in
+                model's last layer is "head". A "!" in front takes layers out. By default all move.
             optimizer: An optax optimiser, in place of the clients'.
             order: With 0, the batches and their random draws are those of the round's own
                 training. Each other number gives others.

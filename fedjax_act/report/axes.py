@@ -21,6 +21,7 @@ SETTING_OPTIONS = (
     *_FIRST,
     *(name for name in OPTIONS if name not in (*_FIRST, "seed", *NEUTRAL_OPTIONS)),
 )
+FINE_TUNING = "fine_tune_epochs"
 _OWNERS = {arguments: option for option, arguments in ARGUMENTS_OF.items()}
 ABSENT = ""  # the value of an argument in a run whose algorithm or model has none such
 _DEFAULT = "default"  # the value of an argument that a run's algorithm or model was not given
@@ -47,11 +48,14 @@ def option_of(name: str) -> str:
 
 
 def find_axes(settings: Sequence[Setting]) -> list[str]:
-    """Returns the options that each split the settings further than those before them do."""
+    """Returns the options that each split the settings further than those before them do.
+
+    Fine-tuning is among them wherever it varies, since it makes another method of an algorithm.
+    """
     axes, groups = [], 1
     for name in differing(settings):
         finer = len({tuple(setting[axis] for axis in (*axes, name)) for setting in settings})
-        if finer > groups:
+        if finer > groups or name == FINE_TUNING:
             axes.append(name)
             groups = finer
     return axes

@@ -14,6 +14,7 @@ from fedjax_act.config.effects import options_without_effect
 from fedjax_act.errors import InputError
 from fedjax_act.report.axes import (
     ABSENT,
+    FINE_TUNING,
     LAYERS,
     Setting,
     describe,
@@ -45,6 +46,8 @@ class Cell:
     def acting(self) -> set[str]:
         """The options of its setting that have an effect."""
         present = {name for name, value in self.setting.items() if value != ABSENT}
+        if not self.setting[FINE_TUNING]:  # So only the settings that fine-tune are labelled by it.
+            present.discard(FINE_TUNING)
         return present - options_without_effect(self.config)
 
     @cached_property

@@ -13,6 +13,7 @@ from fedjax_act.config.user_code import is_reference
 from fedjax_act.errors import InputError, suggestion
 from fedjax_act.report.axes import (
     ABSENT,
+    FINE_TUNING,
     Show,
     describe,
     differing,
@@ -26,7 +27,7 @@ from fedjax_act.report.intervals import Interval, interval, interval_of
 
 # These are compared unasked.
 _USUAL_BASELINES = {"act": "relu", "norm": "bn", "algorithm": "fedavg"}
-_OF_ALGORITHMS = {"server_lr"}.union(
+_OF_ALGORITHMS = {"server_lr", FINE_TUNING}.union(
     *(method.server.options.values() for method in ALGORITHMS.values() if method.server)
 )
 

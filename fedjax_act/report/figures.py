@@ -138,12 +138,19 @@ def _curves(
 ) -> Iterator[Picture]:
     line_axes = [axis] if axis else _line_axes(study)
     others = study.without(*line_axes)
-    for rivals in group(cells, others):
-        rivals.sort(key=lambda cell: rank(cell.setting, line_axes))
+    for everyone in group(cells, others):
+        everyone.sort(key=lambda cell: rank(cell.setting, line_axes))
+        rivals = [cell for cell in everyone if cost is None or cell.spent(cost)]
         is_simulated = cost == "epsilon" and any(cell.config.simulates_privacy for cell in rivals)
-        for start in range(0, len(rivals), len(COLOURS)):
-            together = rivals[start : start + len(COLOURS)]
-            lines = _lines(study, line_axes, [[cell] for cell in together])
+        for start in range(0, len(everyone), len(COLOURS)):
+            # A setting without this cost keeps its pen, so the others' are those of every picture.
+            cells_by_line = [[cell] for cell in everyone[start : start + len(COLOURS)]]
+            lines = [
+                line for line in _lines(study, line_axes, cells_by_line) if line.cells[0] in rivals
+            ]
+            together = [line.cells[0] for line in lines]
+            if not together:
+                continue
             kind = f"{quantity.key} by {cost or 'round'}"
             draw = partial(panels.draw_curves, quantity, lines, cost)
             picture = _picture(study, kind, together, others, draw)
@@ -154,7 +161,7 @@ def _curves(
 
 def _against_cost(study: Study, score: Quantity, cost: str, causes: list[str]) -> Iterator[Picture]:
     axis = next((name for name in causes if name in study.axes), None)
-    return _curves(study, score, [cell for cell in study.cells if cell.spent(cost)], axis, cost)
+    return _curves(study, score, study.cells, axis, cost)
 
 
 def _activations(study: Study, score: Quantity) -> Iterator[Picture]:

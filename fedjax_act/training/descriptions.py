@@ -49,6 +49,14 @@ def describe_start(experiment: Experiment, cost: RunCost) -> str:
         )
     if config.has_secret:
         lines.append(f"Give nobody the run's file {run_folder.SECRET!r}, which the noise follows.")
+    never_drawn = (
+        config.seen_clients * (1 - config.cohort_size / config.seen_clients) ** config.rounds
+    )
+    if experiment.traits.keeps_models and round(never_drawn):
+        lines.append(
+            f"About {never_drawn:,.0f} of the clients will never be drawn, and are scored with the "
+            "first values of their own weights. More --rounds or --participation reach them."
+        )
     if cost.stack_bytes:
         lines.append(f"The cohort's uploads are stacked, in {cost.stack_bytes / 1e6:,.1f} MB.")
     if experiment.tuning.host_feed:
@@ -111,11 +119,13 @@ def _describe_named_clients(run: StoredRun) -> list[str]:
     if not 0 < len(names) <= _MOST_NAMED:
         return []
     lines = []
-    for name, samples, value in zip(
-        names, clients["test_samples"], clients["scores"][score.name], strict=True
+    unseen = clients.get("unseen", [0] * len(names))
+    for name, samples, value, is_unseen in zip(
+        names, clients["test_samples"], clients["scores"][score.name], unseen, strict=True
     ):
+        who = f"{name!r} (unseen)" if is_unseen else repr(name)
         found = "undefined, and in no mean," if value is None else score.format(value, 1)
-        lines.append(f"  {name!r}: {score.label} {found} on {samples:,} test samples.")
+        lines.append(f"  {who}: {score.label} {found} on {samples:,} test samples.")
     return lines
 
 

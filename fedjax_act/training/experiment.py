@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Generator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -283,12 +283,12 @@ class Experiment:
 
     def own_models(self, state: State, inputs: RunInputs, train: PyTree) -> OwnModels:
         """Returns the clients' models in this state. Use them under `arithmetic`."""
-        last_round = jnp.maximum(state.round - 1, 0)
+        values, last_round = inputs.hyperparameters, jnp.maximum(state.round - 1, 0)
+        loss = task_loss(self.parts.task, self.model(values, last_round))
         return OwnModels(
-            # Each device tests by itself.
-            algorithm=self._algorithm(inputs.hyperparameters, last_round, spread=False),
+            algorithm=self.parts.for_adapting(values, loss, **self._local_options),  # on one device
             traits=self.traits,
-            model=self.model(inputs.hyperparameters),
+            model=self.model(values),
             state=replace(state, variables=state.tested),
             train=train,
             clients=inputs.with_unseen or inputs.clients,
@@ -328,20 +328,18 @@ class Experiment:
         return key
 
     def _algorithm(
-        self,
-        hyperparameters: Hyperparameters,
-        rounds_done: jax.Array | None = None,
-        *,
-        spread: bool = True,
+        self, hyperparameters: Hyperparameters, rounds_done: jax.Array | None = None
     ) -> Algorithm:
-        return self.parts.algorithm(
-            hyperparameters,
-            task_loss(self.parts.task, self.model(hyperparameters, rounds_done)),
-            augment=self.parts.augment,
-            client_chunk=self.tuning.client_chunk,
-            micro_batch_size=self.tuning.micro_batch_size,
-            mesh=self.mesh if spread else None,
-        )
+        loss = task_loss(self.parts.task, self.model(hyperparameters, rounds_done))
+        return self.parts.algorithm(hyperparameters, loss, mesh=self.mesh, **self._local_options)
+
+    @property
+    def _local_options(self) -> dict[str, Any]:
+        return {
+            "augment": self.parts.augment,
+            "client_chunk": self.tuning.client_chunk,
+            "micro_batch_size": self.tuning.micro_batch_size,
+        }
 
     def _made_up(self, key: jax.Array, model: Standardized) -> tuple[PyTree, Clients]:
         """Returns noise on which PN can start under privacy, since it tells of no client's data."""

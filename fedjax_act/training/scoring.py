@@ -13,7 +13,7 @@ from fedjax_act.data.dataset import Dataset
 from fedjax_act.tasks.evaluation import Measured, by_group
 from fedjax_act.tasks.groups import Groups
 from fedjax_act.tasks.scores import UNSEEN_STATISTICS, Line, Score, scores_of
-from fedjax_act.tasks.task import Task, metrics_of
+from fedjax_act.tasks.task import LOSS, Task, metrics_of
 from fedjax_act.training.client_tests import ClientTest
 
 _WEIGHTS_AT_ONCE = 2**20
@@ -106,7 +106,11 @@ class Scoring:
     def of_clients(self, purpose: str) -> dict[str, np.ndarray]:
         """Returns each client's metrics on its samples."""
         owners = self.client_tests[purpose].owners
-        return by_group(metrics_of(self.task), *self._clients_samples(purpose), owners)
+        values = by_group(metrics_of(self.task), *self._clients_samples(purpose), owners)
+        # NaN means undefined, and would take a client whose model has blown up out of the mean.
+        has_samples = np.bincount(owners.ids, minlength=owners.count) > 0
+        values[LOSS] = np.where(has_samples & np.isnan(values[LOSS]), np.inf, values[LOSS])
+        return values
 
     def of_clients_on(self, purpose: str, subsets: np.ndarray) -> dict[str, np.ndarray]:
         """Returns those metrics, [subsets, clients], on each of these masks of the split's rows."""

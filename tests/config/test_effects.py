@@ -57,7 +57,7 @@ OTHER_VALUES = {
     "holdout_seed": None,  # It chooses the samples, and has tests of its own.
 }
 # These act between the rounds, and have tests of their own.
-LOOP = {"rounds", "eval_every", "fine_tune_epochs"}
+LOOP = {"rounds", "eval_every", "fine_tune_epochs", "fine_tune_lr"}
 REGISTRIES = {
     each.chooser: each
     for each in (ALGORITHMS, OPTIMIZERS, SCHEDULES, PARTITIONS, ATTACKS, ROBUST_RULES)

@@ -115,7 +115,7 @@ def test_a_ditto_that_trains_the_shared_model_from_the_personal_one_is_not_silen
         (lambda visit: visit.fit(visit.own, epochs=0.5), "epochs must be a whole number"),
         (lambda visit: visit.fit(visit.own, fa.FedProx), "a function or a rule"),
         (lambda visit: visit.fit(visit.own, trainable="haed"), "The layers are dense, norm"),
-        (lambda visit: visit.fit(visit.own, trainable="!*"), "no layer to train"),
+        (lambda visit: visit.fit(visit.own, trainable="!*"), "no layer is left to train"),
         (lambda visit: visit.fit(visit.own, lambda v, *_: v.fit(v.own)), "outside a step"),
         (lambda visit: visit.fit(visit.own, fa.MOON()), "MOON needs the model's features"),
         (lambda visit: visit.next_batch(), "only in a step"),

@@ -271,9 +271,9 @@ def run(folder, kind, arguments, **options):
     saved = fa.run(
         **{"preset": "quick", "dataset": DATA, "partition": "natural", "participation": 0.75},
         **{"model": Net, "standardize": False, "batch_size": BATCH, "rounds": ROUNDS},
-        **{"lr": RATE, "momentum": MOMENTUM, "weight_decay": DECAY, "local_epochs": EPOCHS},
+        **{"momentum": MOMENTUM, "weight_decay": DECAY, "local_epochs": EPOCHS},
         **{"algorithm_args": arguments, "callbacks": [Start()], "out": folder},
-        **options,
+        **{"lr": RATE} | options,
     )
     method = kind(starts[0], **arguments)
     for number, line in enumerate(saved.metrics):
@@ -317,6 +317,14 @@ def test_fine_tuning_trains_a_copy_on_training_samples(name, tmp_path):
     np.testing.assert_allclose(flat(saved.client_variables(2, DATA)), tuned[2], atol=2e-5)
     losses = [loss_in_test(method, k, tuned[k]) for k in CLIENTS]
     assert saved.summary["final_loss"] == pytest.approx(np.mean(losses), rel=1e-5)
+
+
+@pytest.mark.parametrize("rates", [{}, {"lr": 0.01, "fine_tune_lr": RATE}])
+def test_no_schedule_keeps_a_client_from_adapting(rates, tmp_path):
+    options = {"lr_schedule": "cosine", "warmup_rounds": 2, "fine_tune_epochs": 2} | rates
+    saved, _ = run(tmp_path, FedAvg, {}, **options)
+    tuned = fit(flat(saved.variables).astype(float), batches(ROUNDS - 1, 1, epochs=2))
+    np.testing.assert_allclose(flat(saved.client_variables(1, DATA)), tuned, atol=2e-5)
 
 
 @pytest.mark.parametrize(("name", "feed"), [("ditto", "device"), ("fedrep", "host")])

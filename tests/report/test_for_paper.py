@@ -1,6 +1,7 @@
 """What a report gives a paper: its verdict, its names, its bold entries, and its files."""
 
 import base64
+import json
 import re
 import shutil
 import subprocess
@@ -21,6 +22,7 @@ from fedjax_act.report.paper_files import named_files
 from fedjax_act.report.records import read_records
 from tests.report.test_report import HOSTILE, rows, write_run
 from tests.report.test_scores import write_fit
+from tests.runs import read
 
 NAMES = {"none": "$x_1$ & é", "bn": "_Batch β", "norm": "<i>Layer", "accuracy": "mAP"}
 
@@ -211,3 +213,21 @@ def test_a_normalisation_with_settings_of_its_own_shares_a_picture_with_the_othe
     labels = [text.get_text() for text in figure.legends[0].get_texts()]
     assert labels == ["bn", "npn, noise_variance 0.01", "npn, noise_variance 0.1"]
     assert len({line.get_color() for line in figure.axes[0].lines}) == 3
+
+
+def test_a_method_has_one_pen_in_all_pictures_and_is_named_with_its_fine_tuning(tmp_path):
+    for algorithm, epochs, sent in (("ditto", 0, 8), ("local", 0, 0), ("scaffold", 2, 16)):
+        write_run(run := tmp_path / algorithm, algorithm=algorithm, fine_tune_epochs=epochs)
+        lines = [
+            line | {"bytes_up": sent, "bytes_down": sent} for line in read(run, "metrics.jsonl")
+        ]
+        (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    pens = []
+    for section in sections(gather(*read_records([tmp_path])))[:2]:
+        section.pictures[0].draw(figure := Figure())
+        legend = figure.legends[0]
+        pairs = zip(legend.get_texts(), legend.get_lines(), strict=True)
+        pens.append({text.get_text(): line.get_color() for text, line in pairs})
+    by_round, by_bytes = pens
+    assert list(by_round) == ["ditto", "local", "scaffold, fine_tune_epochs 2"]
+    assert by_bytes == {name: pen for name, pen in by_round.items() if name != "local"}

@@ -21,6 +21,12 @@ class Named(nn.Module):
         return nn.Dense(3, name="out")(nn.tanh(nn.Dense(4)(x.reshape(len(x), -1))))
 
 
+class BareHead(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(4)(x.reshape(len(x), -1)) @ self.param("w", nn.initializers.ones, (4, 3))
+
+
 @pytest.fixture
 def options(stripes):
     federation = {"preset": "quick", "dataset": str(stripes), "clients": 8, "participation": 0.5}
@@ -54,7 +60,7 @@ def test_clients_adapt_alike_on_several_devices(options, tmp_path):
 def test_a_tuned_sweep_reports_its_unseen_clients(options, tmp_path):
     options |= {"unseen_clients": 0.25, "rounds": 4, "attack": "sign-flip", "attackers": 1}
     lines = ["[base]", *(f"{name} = {value!r}" for name, value in options.items())]
-    lines += ["[grid]", 'algorithm = ["fedavg", "ditto"]', "[tune]", "lr = [1e-6, 0.05]"]
+    lines += ["[[grid]]", 'algorithm = ["fedavg", "ditto"]', "[tune]", "lr = [1e-6, 0.05]"]
     (tmp_path / "sweep.toml").write_text("\n".join(lines))
     out = tmp_path / "runs"
     assert execute(["sweep", str(tmp_path / "sweep.toml"), f"--out={out}", "--workers=1"]) == 0
@@ -94,6 +100,18 @@ def test_the_head_of_a_users_model_is_its_last_layer(options, tmp_path):
     saved = fa.run(**options | {"model": Named, "width": None}, algorithm="fedrep", out=tmp_path)
     assert saved.config["algorithm_args"]["layers"] == "out"
     assert saved.metrics[0]["bytes_up"] == 4 * 4 * (9 * 4 + 4)
+    with pytest.raises(fa.InputError, match="layers=NAME"):
+        fa.run(**options | {"model": BareHead, "width": None}, algorithm="fedper", dry_run=True)
+
+
+def test_a_client_whose_own_model_is_not_finite_is_not_left_out_of_the_mean(options, tmp_path):
+    class Spoils(fa.Rule):
+        def adapt(self, visit):
+            return jax.tree.map(lambda leaf: leaf / (visit.client != 3), visit.own)
+
+    with pytest.warns(match="test loss was not finite"):
+        saved = fa.run(**options, algorithm=Spoils, out=tmp_path)
+    assert saved.summary["status"] == "diverged"
 
 
 @pytest.mark.parametrize(
@@ -102,7 +120,7 @@ def test_the_head_of_a_users_model_is_its_last_layer(options, tmp_path):
         ({"algorithm": "fedproto", "dp_epsilon": 3}, "noise would swamp"),
         ({"algorithm": "fedproto", "robust": "median"}, "outvote"),
         ({"algorithm": "fedproto", "compression": "sign"}, "no model update"),
-        ({"algorithm": "fedrep", "model": "linear"}, "no layer to train"),
+        ({"algorithm": "fedrep", "model": "linear"}, "no layer is left to train"),
         ({"unseen_clients": 0.95}, "leaves none of the 8 clients"),
         ({"unseen_clients": 0.2, "dp_epsilon": 3, "client_test": 0}, "epsilon would not hold"),
         ({"algorithm": "pfedme", "algorithm_args": "inner_steps=0.5"}, "must be a whole number"),

@@ -268,6 +268,15 @@ class RuleOptions:
         "Before a test, each client trains a copy for so long. Left out: 5 for fedbabu, else 0.",
         follows=lambda config: config.method.fine_tune_epochs,
     )
+    fine_tune_lr: float | None = option(
+        None,
+        checks.positive,
+        "The rate at which clients adapt before a test. Left out: --lr, without its schedule.",
+        Role.TRACED,
+        acts=lambda config: (
+            config.fine_tune_epochs or config.unseen_clients or is_reference(config.algorithm)
+        ),
+    )
     drop_diverged: bool = option(
         False,
         checks.switch,

@@ -17,6 +17,7 @@ from fedjax_act.federated.visit import Visit
 from fedjax_act.trees import PyTree, select_leaves
 
 _FAR = 100  # how much further than any other class an impossible one lies
+_NOT_THE_HEAD = "FedProto's `layers` must name the model's last linear layer, which must train."
 _NO_UPDATE = "It sends prototypes and no model update, so that would change nothing."
 _MEAN_OF_HOLDERS = "A prototype is a mean over the clients that hold its class, "
 
@@ -33,7 +34,8 @@ class FedProto(Rule):
     Clients add `lam * mean((features - prototype)^2)` to their loss. As in the authors' code, a
     client's prototypes are means over its last epoch's steps, and it predicts the class with the
     nearest shared prototype, among those that it holds. A class that no member of a cohort holds
-    keeps its prototype. Batches hold their labels under "y".
+    keeps its prototype. The negated distances stand in for logits, so a test's loss says little.
+    Batches hold their labels under "y".
 
     Attributes:
         lam: The weight of that term.
@@ -61,7 +63,7 @@ class FedProto(Rule):
         arrays = jax.tree.leaves(select_leaves(variables["params"], head.__contains__))
         kernels = [array for array in arrays if array.ndim > 1]
         if len(kernels) != 1:
-            raise InputError("FedProto's `layers` must name one linear layer, the model's last.")
+            raise InputError(_NOT_THE_HEAD)
         features, classes = kernels[0].shape[-2:]
         return Prototypes(jnp.zeros((classes, features)), jnp.zeros(classes))
 
@@ -77,7 +79,11 @@ class FedProto(Rule):
 
     def local_loss(self, visit: Visit, params: PyTree, output: LossOutput) -> jax.Array:
         means, known = (each[visit.batch["y"]] for each in visit.server_memory)
-        distances = jnp.square(needed_features("FedProto", output.features) - means).mean(axis=1)
+        features = needed_features("FedProto", output.features)
+        shape = jnp.shape(output.logits)[-1:] + features.shape[-1:]
+        if visit.server_memory.means.shape[-len(shape) :] != shape:
+            raise InputError(_NOT_THE_HEAD)
+        distances = jnp.square(features - means).mean(axis=1)
         return output.loss + self.lam * masked_mean(known * distances, visit.mask)
 
     def each_step(self, visit: Visit, params: PyTree, output: LossOutput) -> PyTree:

@@ -1,5 +1,7 @@
 """What a rule can ask of a client: further training, a second model, and its own prediction."""
 
+from dataclasses import replace
+
 import chex
 import flax.linen as nn
 import jax
@@ -176,3 +178,18 @@ def test_a_personal_model_keeps_its_constants_and_its_own_statistics(rule):
         chex.assert_trees_all_equal(own["tables"], variables["tables"])
         chex.assert_trees_all_equal_dtypes(own, variables)
         np.testing.assert_allclose(own["batch_stats"]["BatchNorm_0"]["mean"], q.CENTRES[client])
+
+
+@pytest.mark.parametrize("name", ["fedrep", "apfl", "perfedavg"])
+def test_an_accelerators_loops_of_fixed_length_give_the_same_models(name, monkeypatch):
+    clients = fa.Clients.from_indices(np.split(np.arange(24), [5, 11, 15, 20]))  # about equal
+
+    def models():
+        algorithm = q.make(name, loss=q.noisy_loss, client_chunk=3)
+        state = q.scanned(algorithm, clients=clients)
+        state = replace(state, key=jax.random.wrap_key_data(state.key))
+        return jax.jit(algorithm.adapted)(state, q.DATA, clients.cohort(EVERYONE))
+
+    expected = models()
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *given, default, cpu: default(*given))
+    chex.assert_trees_all_close(models(), expected, rtol=2e-5, atol=2e-6)

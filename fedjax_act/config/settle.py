@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from flax.traverse_util import flatten_dict
 
@@ -65,7 +66,8 @@ def _settle_head(config: Config, form: Form, code: UserCode) -> Config:
     if not (is_open and is_reference(config.model)) or config.lenient:
         return config
     path, shapes = model_cost(config, form, code).head, model_shapes(config, form, code)
-    head, params = "/".join(path), flatten_dict(shapes["params"])
+    head = "/".join(path)
+    params: dict[Any, Any] = flatten_dict(shapes["params"])
     widths = [leaf.shape[-1:] for place, leaf in params.items() if place[: len(path)] == path]
     if not path or (form.outputs,) not in widths:
         raise InputError(

@@ -302,10 +302,10 @@ def test_a_method_follows_its_equations(name, tmp_path):
 def test_dittos_shared_model_is_fedavgs(tmp_path):
     ditto, _ = run(tmp_path / "ditto", *METHODS["ditto"], algorithm="ditto")
     fedavg, _ = run(tmp_path / "fedavg", FedAvg, {})
-    np.testing.assert_array_equal(flat(ditto.variables), flat(fedavg.variables))
-    assert [line["train_loss"] for line in ditto.metrics] == [
-        line["train_loss"] for line in fedavg.metrics
-    ]
+    # They are two programs, which some versions of XLA round differently.
+    np.testing.assert_allclose(flat(ditto.variables), flat(fedavg.variables), atol=3e-7, rtol=0)
+    losses = [[line["train_loss"] for line in each.metrics] for each in (ditto, fedavg)]
+    np.testing.assert_allclose(*losses, rtol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["fedavg", "ditto"])

@@ -80,7 +80,9 @@ class FedProto(Rule):
     def local_loss(self, visit: Visit, params: PyTree, output: LossOutput) -> jax.Array:
         means, known = (each[visit.batch["y"]] for each in visit.server_memory)
         features = needed_features("FedProto", output.features)
-        shape = jnp.shape(output.logits)[-1:] + features.shape[-1:]
+        shape = features.shape[-1:]
+        if output.logits is not None:
+            shape = output.logits.shape[-1], *shape
         if visit.server_memory.means.shape[-len(shape) :] != shape:
             raise InputError(_NOT_THE_HEAD)
         distances = jnp.square(features - means).mean(axis=1)

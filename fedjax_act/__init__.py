@@ -20,12 +20,14 @@ with collection_paused():
     from fedjax_act.data.sources.registry import load_dataset
     from fedjax_act.errors import InputError
     from fedjax_act.federated.accounting import epsilon_spent, noise_for_budget
+    from fedjax_act.federated.adapters import add_adapters
     from fedjax_act.federated.algorithms.apfl import APFL
     from fedjax_act.federated.algorithms.ditto import Ditto
     from fedjax_act.federated.algorithms.fedavg import fedavg
     from fedjax_act.federated.algorithms.fedbabu import FedBABU
     from fedjax_act.federated.algorithms.fedbn import FedBN, fedbn
     from fedjax_act.federated.algorithms.feddyn import FedDyn
+    from fedjax_act.federated.algorithms.fedex_lora import FedExLoRA
     from fedjax_act.federated.algorithms.fedexp import FedExP
     from fedjax_act.federated.algorithms.fedlc import FedLC
     from fedjax_act.federated.algorithms.fednova import FedNova, fednova
@@ -34,7 +36,9 @@ with collection_paused():
     from fedjax_act.federated.algorithms.fedproto import FedProto
     from fedjax_act.federated.algorithms.fedprox import FedProx, fedprox
     from fedjax_act.federated.algorithms.fedrep import FedRep
+    from fedjax_act.federated.algorithms.fedsa_lora import FedSALoRA
     from fedjax_act.federated.algorithms.fedsam import FedSAM
+    from fedjax_act.federated.algorithms.ffa_lora import FFALoRA
     from fedjax_act.federated.algorithms.lgfedavg import LGFedAvg
     from fedjax_act.federated.algorithms.local import Local
     from fedjax_act.federated.algorithms.moon import MOON
@@ -82,14 +86,18 @@ with collection_paused():
     from fedjax_act.nn.inputs import Standardized
     from fedjax_act.nn.kernels.fusion import accelerated
     from fedjax_act.nn.layers import Conv, max_pool
+    from fedjax_act.nn.lora import LoRA
+    from fedjax_act.nn.models.bert import BERT
     from fedjax_act.nn.models.cnn import CNN
     from fedjax_act.nn.models.convnet import ConvNet
     from fedjax_act.nn.models.lenet import LeNet
     from fedjax_act.nn.models.linear import Linear
+    from fedjax_act.nn.models.lstm import LSTM
     from fedjax_act.nn.models.mlp import MLP
     from fedjax_act.nn.models.mobilenet import MobileNetV2
     from fedjax_act.nn.models.resnet import ResNet
     from fedjax_act.nn.models.resnet18 import ResNet18
+    from fedjax_act.nn.models.transformer import Transformer
     from fedjax_act.nn.models.vgg import VGG16
     from fedjax_act.nn.nnx import with_variables
     from fedjax_act.nn.norms import BatchNorm, normalization
@@ -99,7 +107,9 @@ with collection_paused():
     from fedjax_act.sweep.launch import run_sweep
     from fedjax_act.tasks.classification import Classification, classifier
     from fedjax_act.tasks.evaluation import evaluate, residuals
+    from fedjax_act.tasks.next_token import NextToken
     from fedjax_act.tasks.objective import task_loss
+    from fedjax_act.tasks.regression import Regression
     from fedjax_act.tasks.task import Metric, Task
     from fedjax_act.training.callbacks import Callback, Progress
     from fedjax_act.training.launch import run
@@ -110,7 +120,9 @@ with collection_paused():
 
 __all__ = [
     "APFL",
+    "BERT",
     "CNN",
+    "LSTM",
     "MLP",
     "MOON",
     "VGG16",
@@ -128,9 +140,11 @@ __all__ = [
     "ConvNet",
     "Dataset",
     "Ditto",
+    "FFALoRA",
     "FedBABU",
     "FedBN",
     "FedDyn",
+    "FedExLoRA",
     "FedExP",
     "FedLC",
     "FedNova",
@@ -138,23 +152,27 @@ __all__ = [
     "FedProto",
     "FedProx",
     "FedRep",
+    "FedSALoRA",
     "FedSAM",
     "InputError",
     "LGFedAvg",
     "LeNet",
     "Learner",
     "Linear",
+    "LoRA",
     "Local",
     "LossOutput",
     "MLflow",
     "Metric",
     "MobileNetV2",
+    "NextToken",
     "PFedMe",
     "PerFedAvg",
     "PopulationNorm",
     "Privacy",
     "Progress",
     "QFedAvg",
+    "Regression",
     "Reply",
     "ResNet",
     "ResNet18",
@@ -170,12 +188,14 @@ __all__ = [
     "Task",
     "TensorBoard",
     "Transform",
+    "Transformer",
     "Visit",
     "WeightStandardized",
     "WeightsAndBiases",
     "__version__",
     "accelerated",
     "activation",
+    "add_adapters",
     "add_noise",
     "alie",
     "bucketed",

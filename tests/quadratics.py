@@ -9,8 +9,8 @@ import numpy as np
 import fedjax_act as fa
 from fedjax_act.config.assembly import resolve_parts
 from fedjax_act.config.config import Config
+from fedjax_act.config.form import Form
 from fedjax_act.config.hyperparameters import hyperparameters_of
-from fedjax_act.config.parts.data import Form
 from fedjax_act.config.parts.rule import ALGORITHMS
 from fedjax_act.config.settle import resolve
 from fedjax_act.config.user_code import UserCode

@@ -31,6 +31,9 @@ class ExportFlags:
     server: bool = option(
         False, checks.switch, "Export the server's model although clients have their own."
     )
+    merge: bool = option(
+        True, checks.switch, "Merge LoRA's adapters into the weights, or write only what trained."
+    )
     allow_changed_code: bool = option(
         False, checks.switch, "Export although your model has been edited since it trained."
     )
@@ -52,5 +55,6 @@ def export(arguments: Sequence[str], program: str) -> int:
         Messages(),
         client=flags.client,
         server=flags.server,
+        merge=flags.merge,
     )
     return exit_codes.FINISHED

@@ -8,9 +8,10 @@ import flax.linen as nn
 import jax
 
 from fedjax_act.config.config import Config
+from fedjax_act.config.form import Form
 from fedjax_act.config.hyperparameters import Hyperparameters, hyperparameters_of, option_values
 from fedjax_act.config.parts.clients import resolve_selection
-from fedjax_act.config.parts.data import Form, resolve_augmentation
+from fedjax_act.config.parts.data import resolve_augmentation
 from fedjax_act.config.parts.model import Model, resolve_model
 from fedjax_act.config.parts.norm import build_constraints
 from fedjax_act.config.parts.optimizer import Optimizer, resolve_optimizer

@@ -7,6 +7,7 @@ from typing import Any, get_origin
 from fedjax_act.config.options import Role, flag_of
 from fedjax_act.config.parts.clients import ClientOptions
 from fedjax_act.config.parts.data import DataOptions, check_data_options
+from fedjax_act.config.parts.lora import LoRAOptions
 from fedjax_act.config.parts.model import ModelOptions
 from fedjax_act.config.parts.norm import NormOptions, PopulationOptions, check_norm_options
 from fedjax_act.config.parts.optimizer import OptimizerOptions
@@ -15,7 +16,7 @@ from fedjax_act.config.parts.rule import RuleOptions, check_rule_options
 from fedjax_act.config.parts.run import HardwareOptions, RunOptions
 from fedjax_act.config.parts.task import TaskOptions
 from fedjax_act.config.parts.uploads import NONE, StageOptions
-from fedjax_act.nn.models.registry import has_hidden_layers
+from fedjax_act.nn.models.registry import can_choose
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,7 @@ class Config(
     RuleOptions,
     ClientOptions,
     DataOptions,
+    LoRAOptions,
     NormOptions,
     ModelOptions,
     TaskOptions,
@@ -50,12 +52,14 @@ class Config(
     def title(self) -> str:
         """Returns one line that says what the run trains, and how."""
         network = self.model
-        if has_hidden_layers(self.model):
+        if can_choose("act", self.model):
             network += f" with {self.act}"
         if self.norm not in (None, "none"):
             network += f" and {self.norm}"
         if self.uses_pn:
             network += f" ({self.pn_form})"
+        if self.has_frozen_base:
+            network += f", LoRA of rank {self.lora}," if self.lora else ", its head alone,"
         training = [self.algorithm]
         if self.algorithm_args:
             training = [f"{self.algorithm} ({self.algorithm_args})"]

@@ -13,7 +13,7 @@ from fedjax_act.federated.transforms.attacks import draw_attackers
 
 # By the options' names. The rule's traced arguments are a dict under "algorithm_args", and
 # who attacks is under "attacker_ids". With unseen clients, there are "seen_ids" and "unseen_ids".
-# A run adds its "scaling", and a private one its "secret".
+# A run adds its "scaling", a private one its "secret", and one with LoRA its "frozen" weights.
 Hyperparameters: TypeAlias = dict[str, Any]
 
 TRACED_OPTIONS = options_with(Role.TRACED)
@@ -55,6 +55,8 @@ def structure_of(config: Config) -> Config:
     blank |= {name: PRESENT for name in _ABSENT_AT_NONE if getattr(config, name)}
     if config.schedule_spans_run:
         del blank["rounds"]
+    if config.has_frozen_base:  # Runs side by side share it.
+        del blank["init"]
     traced = _traced_arguments(config)
     arguments = {name: v for name, v in config.algorithm_args.items() if name not in traced}
     return replace(config, algorithm_args=arguments, **blank)

@@ -12,18 +12,21 @@ import jax.numpy as jnp
 import numpy as np
 from flax.errors import InvalidRngError, ModifyScopeVariableError
 
+from fedjax_act.config.form import Form
+from fedjax_act.config.parts.task import USUAL_TASKS
 from fedjax_act.data.sources.labels import some
 from fedjax_act.errors import InputError
 from fedjax_act.nn.adapter import apply, around_layers, initialize
 from fedjax_act.nn.kernels.build import kernel_choice
 from fedjax_act.nn.nnx import Trace
-from fedjax_act.tasks.classification import Classification
+from fedjax_act.tasks.next_token import NextToken
 from fedjax_act.tasks.objective import training_output
 from fedjax_act.tracing import Program, reads_as_indices, trace
 from fedjax_act.trees import PyTree, leaf_paths
 
 _SAMPLES = 6  # in a made-up batch
 _REAL = 4  # of those. The rest stand for padding.
+_ROUNDING = 1e-5  # as a share of the largest output
 _GIVE_MODE = "Give its __call__ an argument `train`, and pass that on to those layers."
 
 
@@ -39,9 +42,9 @@ class Behaviour:
     counts_padding: bool
 
 
-def try_model(model: nn.Module, shape: tuple[int, ...], classes: int) -> Behaviour:
+def try_model(model: nn.Module, form: Form) -> Behaviour:
     """Returns what the model does, and refuses one that would train or test in the wrong mode."""
-    reads_ids = _reads_ids(model, shape)
+    reads_ids = form.vocabulary > 0 or _reads_ids(model, form.shape)
     layers: list[nn.Module] = []
     dropped: list[bool] = []
 
@@ -58,15 +61,17 @@ def try_model(model: nn.Module, shape: tuple[int, ...], classes: int) -> Behavio
         variables = initialize(model, jax.random.key(0), batches[0])
         if "params" not in variables:
             raise InputError("it has no parameters to train.")
-        tested = _test(model, variables, batches, classes)
+        tested = _test(model, variables, batches, form)
         with around_layers(note):
-            return tested, *_train(model, _shaken(variables, 0.02), batches)
+            return tested, *_train(model, _shaken(variables, 0.02), batches, form)
 
     # The second batch has other padding. In both, the first two samples are the same.
-    batches = np.random.RandomState(0).randn(2, _SAMPLES, *shape).astype(np.float32)
+    batches = np.random.RandomState(0).randn(2, _SAMPLES, *form.shape).astype(np.float32)
     batches[1, :_REAL] = batches[0, :_REAL]
     batches[:, 1] = batches[:, 0]
     batches[1, _REAL:] += 3
+    if form.vocabulary:
+        batches = (1000 * batches).astype(np.int32) % form.vocabulary
     with kernel_choice("jax"):
         tests, trainings, moved = jax.device_get(jax.jit(trial)(batches))
     tested, in_other_batch, shaken = tests
@@ -82,7 +87,7 @@ def try_model(model: nn.Module, shape: tuple[int, ...], classes: int) -> Behavio
     still = ["/".join(path[:-1]) for path in has_moved if not has_moved[path]]
     bounded_by = None
     if np.abs(shaken).max() <= 1 and np.ptp(shaken) > 0:
-        sums_to_one = np.allclose(tested.sum(1), 1, atol=0.02)
+        sums_to_one = np.allclose(tested.sum(-1), 1, atol=0.02)
         bounded_by = "softmax" if sums_to_one else "a sigmoid or the like"
     return Behaviour(
         layers=layers,
@@ -118,6 +123,34 @@ def check_soundness(behaviour: Behaviour, needs_logits: bool) -> None:
         )
 
 
+def check_is_causal(model: nn.Module, form: Form) -> None:
+    """Refuses a model in which a token's outputs follow a later token, in training or testing."""
+    length = form.shape[0]
+    cuts = np.unique(np.clip([1, length // 2, length - 1], 1, length))
+    tokens = np.random.RandomState(0).randint(form.vocabulary, size=(2, length), dtype=np.int32)
+    is_later = np.arange(length) >= np.append(length, cuts)[:, None, None]
+    batches = np.where(is_later, (tokens + 1) % form.vocabulary, tokens)
+
+    def trial(batches: jax.Array) -> jax.Array:
+        variables = _shaken(initialize(model, jax.random.key(0), batches[0]), 0.1)
+
+        def in_both_modes(x: jax.Array) -> jax.Array:
+            batch, mask, task = {"x": x, "y": x}, jnp.ones(len(x), bool), NextToken()
+            trained = training_output(task, model, variables, jax.random.key(0), batch, mask)
+            return jnp.array([trained.logits, apply(model, variables, x)], jnp.float32)
+
+        return jax.lax.map(in_both_modes, batches)
+
+    with kernel_choice("jax"), jax.default_matmul_precision("highest"):
+        first, *changed = np.asarray(jax.jit(trial)(batches))
+    for cut, outputs in zip(cuts, changed, strict=True):
+        if np.abs(outputs - first)[:, :, :cut].max() > _ROUNDING * np.abs(first).max():
+            raise InputError(
+                "a token's outputs change with the later tokens that they are to predict. Mask its "
+                "attention, pad its convolutions on the left, and normalise each token by itself."
+            )
+
+
 def _reads_ids(model: nn.Module, shape: tuple[int, ...]) -> bool:
     def test(x: jax.Array) -> jax.Array:
         return apply(model, initialize(model, jax.random.key(0), x), x)
@@ -142,7 +175,7 @@ def _reads_ids(model: nn.Module, shape: tuple[int, ...]) -> bool:
     return False
 
 
-def _test(model: nn.Module, variables: PyTree, batches: jax.Array, classes: int) -> jax.Array:
+def _test(model: nn.Module, variables: PyTree, batches: jax.Array, form: Form) -> jax.Array:
     """Returns the logits of each batch in testing, and of the first under large weights."""
 
     def logits(case: tuple[jax.Array, jax.Array]) -> jax.Array:
@@ -154,9 +187,10 @@ def _test(model: nn.Module, variables: PyTree, batches: jax.Array, classes: int)
                 f"in testing it draws random numbers, or changes its variables. {_GIVE_MODE}"
             ) from None
         shapes = jax.tree.map(jnp.shape, output)
-        if shapes != (_SAMPLES, classes):
+        wanted = _SAMPLES, *form.label_shape, form.outputs
+        if shapes != wanted:
             raise InputError(
-                f"for {_SAMPLES} samples it must return logits of shape {(_SAMPLES, classes)}, not "
+                f"for {_SAMPLES} samples it must return logits of shape {wanted}, not "
                 f"{shapes}. An argument `classes` gets the number of classes."
             )
         return output.astype(jnp.float32)
@@ -164,15 +198,17 @@ def _test(model: nn.Module, variables: PyTree, batches: jax.Array, classes: int)
     return jax.lax.map(logits, (batches[np.array([0, 1, 0])], jnp.array([0.02, 0.02, 3])))
 
 
-def _train(model: nn.Module, variables: PyTree, batches: jax.Array) -> tuple[jax.Array, PyTree]:
+def _train(
+    model: nn.Module, variables: PyTree, batches: jax.Array, form: Form
+) -> tuple[jax.Array, PyTree]:
     """Returns the logits as they are, with another key and with other padding; and what moves."""
 
     def step(case: tuple[jax.Array, jax.Array]) -> tuple[Any, PyTree]:
         x, seed = case
-        batch = {"x": x, "y": jnp.zeros(_SAMPLES, jnp.int32)}
+        batch = {"x": x, "y": form.some_labels(_SAMPLES)}
         mask = jnp.arange(_SAMPLES) < _REAL
         key = jax.random.key(seed)
-        output = training_output(Classification(), model, variables, key, batch, mask)
+        output = training_output(USUAL_TASKS[form.labels](), model, variables, key, batch, mask)
         for name, values in output.statistics.items():
             if jax.tree.map(jnp.shape, values) != jax.tree.map(jnp.shape, variables[name]):
                 raise InputError(f'its collection "{name}" grows with each call.')

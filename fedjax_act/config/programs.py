@@ -16,12 +16,11 @@ import jax
 from fedjax_act.config.assembly import network_of, resolve_parts
 from fedjax_act.config.config import Config
 from fedjax_act.config.fingerprint import digest, source_folders
-from fedjax_act.config.parts.data import Form
-from fedjax_act.config.parts.task import resolve_task
+from fedjax_act.config.form import Form
+from fedjax_act.config.parts.task import USUAL_TASKS, resolve_task
 from fedjax_act.config.parts.uploads import NONE
 from fedjax_act.config.trials import (
     METHOD_PARTS,
-    blank_samples,
     method_alone,
     model_shapes,
     network_alone,
@@ -34,7 +33,6 @@ from fedjax_act.lowered import lower_whole
 from fedjax_act.nn.adapter import apply, initialize
 from fedjax_act.nn.conv.dispatch import convolution_method
 from fedjax_act.nn.kernels.build import kernel_choice
-from fedjax_act.tasks.classification import Classification
 from fedjax_act.tasks.objective import training_output
 from fedjax_act.trees import PyTree
 from fedjax_act.version import versions
@@ -85,7 +83,7 @@ def _scoring(config: Config, form: Form, code: UserCode) -> str:
     def score(outputs: jax.Array, labels: jax.Array) -> PyTree:
         return score_trial_batch(task, outputs, labels)
 
-    return _checksum(_found(config, "scoring", code), score, *trial_batch(form.outputs))
+    return _checksum(_found(config, "scoring", code), score, *trial_batch(form))
 
 
 def _network(config: Config, form: Form, code: UserCode) -> str:
@@ -95,14 +93,14 @@ def _network(config: Config, form: Form, code: UserCode) -> str:
         def train(params: PyTree) -> tuple[jax.Array, PyTree]:
             moved = {**variables, "params": params}
             # Any loss shows the network's gradient. The run's own task has its own program.
-            output = training_output(Classification(), model, moved, key, batch, mask)
+            output = training_output(USUAL_TASKS[form.labels](), model, moved, key, batch, mask)
             return output.loss, output
 
         trained = jax.grad(train, has_aux=True)(variables["params"])
         return initialize(model, key, batch["x"]), trained, apply(model, variables, batch["x"])
 
     key = jax.eval_shape(jax.random.key, 0)
-    batch = blank_samples(config.batch_size, form.shape)
+    batch = form.blank_batch(config.batch_size)
     mask = jax.ShapeDtypeStruct((config.batch_size,), bool)
     with blamed_on("--model", config.model):
         variables = model_shapes(config, form, code)
@@ -111,14 +109,14 @@ def _network(config: Config, form: Form, code: UserCode) -> str:
 
 
 def _round(config: Config, form: Form, code: UserCode) -> str:
-    trial = trial_round(resolve_parts(config, form, code))
+    trial = trial_round(resolve_parts(config, form, code), code)
 
     def start_and_train(variables: PyTree, state: PyTree, data: PyTree) -> PyTree:
         return trial.start(variables), trial.train(state, data)
 
     variables = model_shapes(config, form, code)
     state = jax.eval_shape(trial.start, variables)
-    data = blank_samples(config.batch_size, form.shape)
+    data = form.blank_batch(config.batch_size)
     return _checksum(_found(config, "round", code), start_and_train, variables, state, data)
 
 

@@ -5,6 +5,7 @@ So a sweep of many runs tries each distinct model or method once.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,15 +17,23 @@ import numpy as np
 from fedjax_act.config.assembly import Parts, network_of, resolve_parts
 from fedjax_act.config.checks import is_run_metric
 from fedjax_act.config.config import Config
+from fedjax_act.config.form import Form
 from fedjax_act.config.hyperparameters import PRESENT, hyperparameters_of, option_values
-from fedjax_act.config.model_trial import Behaviour, check_soundness, check_statistics, try_model
+from fedjax_act.config.model_trial import (
+    Behaviour,
+    check_is_causal,
+    check_soundness,
+    check_statistics,
+    try_model,
+)
 from fedjax_act.config.options import flag_of
-from fedjax_act.config.parts.data import Form
+from fedjax_act.config.parts.lora import divide, on_frozen
 from fedjax_act.config.parts.model import offers_taken, resolve_activation
 from fedjax_act.config.parts.task import resolve_task
 from fedjax_act.config.parts.uploads import NONE
 from fedjax_act.config.user_code import UserCode, blamed_on, is_reference
 from fedjax_act.data.clients import Clients
+from fedjax_act.data.strata import TOKENS
 from fedjax_act.errors import InputError, check_whole
 from fedjax_act.federated.federate import rule_without_frozen
 from fedjax_act.federated.freezing import frozen_by
@@ -39,6 +48,7 @@ from fedjax_act.nn.nnx import Trace
 from fedjax_act.nn.population import PopulationNorm
 from fedjax_act.tasks.classification import Classification
 from fedjax_act.tasks.evaluation import finish_mean, measure
+from fedjax_act.tasks.next_token import NextToken
 from fedjax_act.tasks.objective import mean_loss, task_loss
 from fedjax_act.tasks.scores import choose_score, scores_of
 from fedjax_act.tasks.task import Task, WholeSetMetric, chance_of, metrics_of
@@ -62,6 +72,7 @@ _NETWORK_OPTIONS = (
 _METHOD_OPTIONS = (
     *("task", "algorithm", "algorithm_args", "optimizer", "keep_momentum", "freeze"),
     *("compression", "error_feedback", "fine_tune_epochs"),
+    *("lora", "lora_layers"),
 )
 _STACK_OPTIONS = (
     *("attack", "attackers", "robust", "robust_attackers", "bucket_size"),
@@ -100,17 +111,17 @@ class TrialRound(NamedTuple):
     train: Callable[[State, PyTree], PyTree]
 
 
-def try_task(config: Config, shape: tuple[int, ...], classes: int, code: UserCode) -> Form:
-    """Returns the form of the run's network. Refuses a task that cannot train or judge."""
-    outputs = code.remembered(_try_task, config.task, classes)
+def try_task(config: Config, form: Form, code: UserCode) -> Form:
+    """Returns the form with the task's outputs. Refuses a task that cannot train or judge."""
+    outputs = code.remembered(_try_task, config.task, form)
     if config.score is not None:
-        choose_score(scores_of(resolve_task(config.task, classes, code)), config.score)
-    return Form(shape, classes, outputs)
+        choose_score(scores_of(resolve_task(config.task, form.classes, code)), config.score)
+    return form._replace(outputs=outputs)
 
 
 def score_trial_batch(task: Task, outputs: jax.Array, labels: jax.Array) -> PyTree:
     """Returns all that a run computes of a task: its loss, the gradient of that, its metrics."""
-    mask = labels >= 0
+    mask = jnp.ones(len(labels), bool)
     descent = jax.value_and_grad(lambda outputs: mean_loss(task, outputs, labels, mask))(outputs)
     measured = measure(task, outputs, labels)
     for name, metric in metrics_of(task).items():
@@ -119,18 +130,19 @@ def score_trial_batch(task: Task, outputs: jax.Array, labels: jax.Array) -> PyTr
     return descent, measured
 
 
-def trial_batch(outputs: int) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+def trial_batch(form: Form) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
     """Returns the shapes of the outputs and labels that `score_trial_batch` takes."""
-    samples = _TRIAL_SAMPLES + 1 if outputs == _TRIAL_SAMPLES else _TRIAL_SAMPLES
-    labels = jax.ShapeDtypeStruct((samples,), jnp.int32)
-    return jax.ShapeDtypeStruct((samples, outputs), jnp.float32), labels
+    samples = _TRIAL_SAMPLES + 1 if form.outputs == _TRIAL_SAMPLES else _TRIAL_SAMPLES
+    labels = form.blank_batch(samples)["y"]
+    return jax.ShapeDtypeStruct((*labels.shape, form.outputs), jnp.float32), labels
 
 
 def guessing_loss(task_name: str, form: Form, code: UserCode) -> float:
-    """Returns the task's mean loss over the classes, for a model whose outputs are all 0."""
+    """Returns the task's mean loss over labels of all kinds, for a model whose outputs are 0."""
     task = resolve_task(task_name, form.classes, code)
-    labels = np.linspace(0, form.classes - 1, min(form.classes, _MOST_GUESSES)).astype(np.int32)
-    outputs = np.zeros((len(labels), form.outputs), np.float32)
+    count = 2 if form.labels == TOKENS else min(form.classes or 2, _MOST_GUESSES)
+    labels = form.some_labels(count)
+    outputs = np.zeros((*labels.shape, form.outputs), np.float32)
     return float(jax.jit(lambda *batch: task.loss(*batch).mean())(outputs, labels))
 
 
@@ -139,8 +151,15 @@ def model_cost(config: Config, form: Form, code: UserCode) -> Cost:
     return cost
 
 
-def model_shapes(config: Config, form: Form, code: UserCode) -> PyTree:
+def whole_shapes(config: Config, form: Form, code: UserCode) -> PyTree:
+    """Returns the shapes of the network's own variables."""
     _, shapes = code.remembered(_cost_and_shapes, _shapes_alone(config), form)
+    return shapes
+
+
+def model_shapes(config: Config, form: Form, code: UserCode) -> PyTree:
+    """Returns the shapes of the variables in a run's state. LoRA's frozen ones are not there."""
+    _, shapes = _divided_shapes(config, form, code)
     return shapes
 
 
@@ -171,16 +190,13 @@ def method_alone(config: Config) -> Config:
     return replace(_shapes_alone(config), momentum=PRESENT if config.momentum else 0, **options)
 
 
-def blank_samples(count: int, shape: tuple[int, ...]) -> PyTree:
-    """Returns the shapes of a batch of images, or of rows of features."""
-    dtype = jnp.uint8 if len(shape) > 1 else jnp.float32
-    samples = jax.ShapeDtypeStruct((count, *shape), dtype)
-    return {"x": samples, "y": jax.ShapeDtypeStruct((count,), jnp.int32)}
-
-
-def trial_round(parts: Parts) -> TrialRound:
+def trial_round(parts: Parts, code: UserCode) -> TrialRound:
     hyperparameters = hyperparameters_of(parts.config)
-    model = parts.network(hyperparameters)
+    frozen, _ = _divided_shapes(parts.config, parts.form, code)
+    frozen = jax.tree.map(
+        lambda leaf: np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape), frozen
+    )
+    model = on_frozen(parts.config, parts.network(hyperparameters), frozen)
     algorithm = parts.algorithm(hyperparameters, task_loss(parts.task, model), client_chunk=1)
     rule = parts.method.build_rule(option_values(parts.config, hyperparameters))
     size = _trial_clients(parts.config)
@@ -217,7 +233,7 @@ def settle_network(config: Config, form: Form, code: UserCode) -> Config:
         if not config.init:  # Pretrained statistics may be meant to stay.
             check_statistics(behaviour, config.lenient)
         if not config.lenient:
-            check_soundness(behaviour, needs_logits=isinstance(task, Classification))
+            check_soundness(behaviour, needs_logits=isinstance(task, Classification | NextToken))
     if config.micro_batch_size and behaviour.is_random:
         raise InputError(
             f"--micro-batch-size would give each piece of a batch the same dropout in "
@@ -265,33 +281,46 @@ def _shapes_alone(config: Config) -> Config:
     return Config(act=act, **_picked(config, _SHAPE_OPTIONS))
 
 
+def _divided_shapes(config: Config, form: Form, code: UserCode) -> tuple[PyTree, PyTree]:
+    shapes, head = whole_shapes(config, form, code), model_cost(config, form, code).head
+    if not config.has_frozen_base:
+        return {}, shapes
+    return jax.eval_shape(lambda whole: divide(config, jax.random.key(0), whole, head), shapes)
+
+
 def _trial_clients(config: Config) -> int:
     return config.cohort_size if config.robust != NONE or config.attack != NONE else 1
 
 
-def _try_task(name: str, classes: int, code: UserCode) -> int:
-    task = resolve_task(name, classes, code)
+def _try_task(name: str, form: Form, code: UserCode) -> int:
+    task = resolve_task(name, form.classes, code)
     with blamed_on("--task", name):
-        outputs = check_whole("outputs()", task.outputs(classes))
+        if task.labels != form.labels:
+            raise InputError(
+                f"its labels are {task.labels}, and the data's are {form.labels}. The data is read "
+                "by `labels` of the class or the object that --task names."
+            )
+        form = form._replace(outputs=check_whole("outputs()", task.outputs(form.classes)))
         scores = scores_of(task)
         if task.score not in scores:
             raise InputError(f"its score, {task.score!r}, is none of {', '.join(scores)}.")
         if is_reference(name):  # A built-in task is spared this compilation and trace.
-            _check_rows_are_independent(task, classes, outputs)
-            jax.eval_shape(lambda *batch: score_trial_batch(task, *batch), *trial_batch(outputs))
+            _check_rows_are_independent(task, form)
+            jax.eval_shape(lambda *batch: score_trial_batch(task, *batch), *trial_batch(form))
         for metric in metrics_of(task).values():
-            chance_of(metric, np.arange(classes))
-    return outputs
+            chance_of(metric, form.some_labels(form.classes or 2))
+    return form.outputs
 
 
-def _check_rows_are_independent(task: Task, classes: int, outputs: int) -> None:
+def _check_rows_are_independent(task: Task, form: Form) -> None:
     """Refuses a loss or a metric whose value for one sample changes with the other samples."""
-    shape = trial_batch(outputs)[0].shape
+    shape = trial_batch(form)[0].shape
     # Two batches that have only their first sample in common.
     values = np.random.RandomState(0).uniform(0.1, 0.9, (2, *shape)).astype(np.float32)
     values[1, 0] = values[0, 0]
-    labels = np.zeros((2, shape[0]), np.int32)
-    labels[1, 1:] = classes - 1
+    lowest_or_highest = np.zeros((2, shape[0]), int)
+    lowest_or_highest[1, 1:] = 1
+    labels = form.some_labels(2)[lowest_or_highest]
 
     def first_row(values: jax.Array, labels: jax.Array) -> PyTree:
         return take_rows(measure(task, values, labels), 0)
@@ -323,19 +352,23 @@ def _try_activation(config: Config, code: UserCode) -> None:
 def _try_model(config: Config, form: Form, code: UserCode) -> Behaviour:
     model = network_of(config, form, code)
     with blamed_on("--model", config.model):
-        return try_model(model, form.shape, form.outputs)
+        behaviour = try_model(model, form)
+        if form.labels == TOKENS:
+            check_is_causal(model, form)
+        return behaviour
 
 
 def _cost_and_shapes(config: Config, form: Form, code: UserCode) -> tuple[Cost, PyTree]:
-    return count_cost(network_of(config, form, code), form.shape)
+    with blamed_on("--model", config.model) if form.vocabulary else nullcontext():
+        return count_cost(network_of(config, form, code), form.shape, form.sample_type)
 
 
 def _try_method(config: Config, form: Form, code: UserCode) -> MethodTraits:
     parts = resolve_parts(config, form, code)
     rule = parts.method.build_rule(option_values(config, hyperparameters_of(config)))
-    with blamed_on("--algorithm", config.algorithm):
-        trial = trial_round(parts)
     variables = model_shapes(config, form, code)
+    with blamed_on("--algorithm", config.algorithm):
+        trial = trial_round(parts, code)
     with blamed_on("--freeze", " ".join(config.freeze)):
         trained = frozen_by(variables, config.freeze).inside(variables)
     # A whole round is slow to trace, and only these can fail in it or need a stack.
@@ -372,7 +405,7 @@ def _statistics_bytes(rule: Rule, shapes: PyTree, freeze: tuple[str, ...]) -> tu
 
 def _try_round(trial: TrialRound, parts: Parts, state: State) -> int:
     """Returns the bytes of the round's stack of uploads."""
-    data = blank_samples(parts.config.batch_size, parts.form.shape)
+    data = parts.form.blank_batch(parts.config.batch_size)
     after, info, _ = jax.eval_shape(trial.train, state, data)
     first, later = _types(state.server_memory), _types(after.server_memory)
     if first != later:

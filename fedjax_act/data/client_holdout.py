@@ -46,7 +46,7 @@ def with_client_tests(
     dataset: Dataset, owners: np.ndarray, test: float, validation: float, seed: int
 ) -> ClientTestedDataset:
     """Holds out the share `test` of each client's samples, and `validation` of its others."""
-    labels = dataset.train["y"]
+    labels = dataset.strata()
     random = np.random.RandomState(seed)
     is_tested = _share_of_each(labels, owners, test, random)
     is_validated = _share_of_each(labels, np.where(is_tested, NOBODY, owners), validation, random)

@@ -7,6 +7,15 @@ import numpy as np
 
 from fedjax_act.data.encoding import Encoding
 from fedjax_act.data.memory import ALIGNMENT, BLOCK, allocate, allocate_samples
+from fedjax_act.data.strata import (
+    CLASSES,
+    NUMBERS,
+    LabelKind,
+    kind_of_labels,
+    range_borders,
+    strata_of,
+)
+from fedjax_act.data.tokenizer import PADDING, Tokenizer
 
 OWN = "own"  # the origin of a data set whose form was read off a user's values
 _MOST_SHOWN = 100  # classes
@@ -18,12 +27,14 @@ class Dataset:
 
     Attributes:
         train: The training split, a dict of NumPy arrays. "x" is images, uint8 of shape
-            [samples, height, width, channels], or features, float32 of shape [samples, features].
-            "y" is their labels, int32 of shape [samples] and counted from 0. If the source names
-            the split's clients, "client", int32 of shape [samples], gives each sample's place in
+            [samples, height, width, channels]; features, float32 of shape [samples, features]; or
+            text, int32 of shape [samples, tokens] with -1 for padding. "y" is their labels:
+            classes, int32 of shape [samples] and counted from 0; a regression's targets, float32
+            of shape [samples]; or the next tokens, shaped like "x". If the source names the
+            split's clients, "client", int32 of shape [samples], gives each sample's place in
             `client_names`.
         test: The test split, in the same form.
-        class_names: The name of each class, by label.
+        class_names: The name of each class, by label. It is empty if the labels are no classes.
         client_names: The name of each client. It is empty if the source names none.
         held_out: Whether `test` was cut from the source because that had no test split. It is
             False for "digits", whose cut is built in.
@@ -37,11 +48,12 @@ class Dataset:
         unencoded: The same samples before that, for whatever divides them anew.
         source_checksum: Where a run's seed drew the test split, the checksum of all samples before
             that draw. It is empty otherwise.
+        tokenizer: What turned its texts into tokens, or None if it has no text.
     """
 
     train: dict[str, np.ndarray]
     test: dict[str, np.ndarray]
-    class_names: tuple[str, ...]
+    class_names: tuple[str, ...] = ()
     client_names: tuple[str, ...] = ()
     held_out: bool = False
     validation: dict[str, np.ndarray] | None = None
@@ -51,6 +63,7 @@ class Dataset:
     encoding: Encoding | None = None
     unencoded: "Dataset | None" = field(default=None, repr=False)
     source_checksum: str = ""
+    tokenizer: Tokenizer | None = None
 
     @property
     def test_is_drawn(self) -> bool:
@@ -67,20 +80,57 @@ class Dataset:
 
     @property
     def has_features(self) -> bool:
-        """Tells whether its samples are rows of features, and not images."""
-        return self.train["x"].ndim == 2
+        """Tells whether its samples are rows of features, and not images or text."""
+        return self.train["x"].ndim == 2 and self.tokenizer is None
+
+    @property
+    def label_kind(self) -> LabelKind:
+        """Says whether its labels are "classes", "numbers" or the next "tokens"."""
+        return kind_of_labels(self.train["y"])
+
+    def strata(self, role: str = "train") -> np.ndarray:
+        """Returns what stands for each sample's class where a split is divided among clients.
+
+        For numbers, that is their tenth of the training split's. Tokens all have the same.
+        """
+        return strata_of(self.splits[role]["y"], self.train["y"])
+
+    def count_strata(self) -> int:
+        if self.label_kind == NUMBERS:
+            return len(range_borders(self.train["y"])) + 1
+        return len(self.class_names) or 1
 
     def describe(self) -> str:
-        """Returns what a run prints of its data: the splits, their ranges, and the classes."""
+        """Returns what a run prints of its data: the splits, their ranges, and the labels."""
         shape = self.train["x"].shape[1:]
-        if self.has_features:
-            kind, values = f"rows of {shape[0]:,} features", "values"
+        if self.tokenizer:
+            kind = f"rows of up to {shape[0]:,} tokens, of {self.tokenizer.size:,} kinds"
+        elif self.has_features:
+            kind = f"rows of {shape[0]:,} features"
         else:
-            kind, values = f"images of {'x'.join(map(str, shape))}", "pixels"
+            kind = f"images of {'x'.join(map(str, shape))}"
         splits = [
-            f"{role} {len(part['y']):,}, {values} {part['x'].min():g} to {part['x'].max():g}"
+            f"{role} {len(part['y']):,}, {self._describe_values(part['x'])}"
             for role, part in self.splits.items()
         ]
+        clients = f"; {len(self.client_names):,} clients" if self.client_names else ""
+        return f"Data: {kind}; {'; '.join(splits)}{clients}.\n{self._describe_labels()}"
+
+    def _describe_values(self, samples: np.ndarray) -> str:
+        if self.tokenizer:
+            return f"{np.count_nonzero(samples != PADDING):,} tokens"
+        values = "values" if self.has_features else "pixels"
+        return f"{values} {samples.min():g} to {samples.max():g}"
+
+    def _describe_labels(self) -> str:
+        if self.label_kind == NUMBERS:
+            targets = self.train["y"].astype(float)
+            return (
+                f"The training targets go from {targets.min():g} to {targets.max():g}, with mean "
+                f"{targets.mean():g} and deviation {targets.std():g}."
+            )
+        if self.label_kind != CLASSES:
+            return "The label of each token is the next one."
         classes = len(self.class_names)
         counts = np.stack([np.bincount(p["y"], minlength=classes) for p in self.splits.values()], 1)
         named = [
@@ -90,11 +140,7 @@ class Dataset:
         if classes > _MOST_SHOWN:
             rest = counts[_MOST_SHOWN:, 0]
             named.append(f"and {len(rest):,} more, with {rest.min()} to {rest.max()} to train on")
-        clients = f"; {len(self.client_names):,} clients" if self.client_names else ""
-        return (
-            f"Data: {kind}; {'; '.join(splits)}{clients}.\n"
-            f"{classes:,} classes ({'/'.join(self.splits)}): {', '.join(named)}."
-        )
+        return f"{classes:,} classes ({'/'.join(self.splits)}): {', '.join(named)}."
 
     def channel_statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Computes each channel's mean and standard deviation over the training split.
@@ -149,10 +195,14 @@ def split(
         aligned = allocate_samples(images.shape, images.dtype)
         aligned[...] = images
         images = aligned
-    arrays = {"x": images, "y": labels.astype(np.int32)}
+    arrays = {"x": images, "y": _as_stored(labels)}
     if owners is not None:
         arrays["client"] = owners.astype(np.int32)
     return arrays
+
+
+def _as_stored(labels: np.ndarray) -> np.ndarray:
+    return labels.astype("<f4" if kind_of_labels(labels) == NUMBERS else "<i4", order="C")
 
 
 def checksum_before_holdout(dataset: Dataset) -> str:
@@ -182,7 +232,7 @@ def checksum(dataset: Dataset) -> str:
     for part in dataset.splits.values():
         digest.update(repr(part["x"].shape).encode())
         digest.update(np.ascontiguousarray(part["x"]).data)
-        digest.update(part["y"].astype("<i4").data)
+        digest.update(_as_stored(part["y"]).data)
         if "client" in part:
             digest.update(part["client"].astype("<i4").data)
     return f"sha256:{digest.hexdigest()}"

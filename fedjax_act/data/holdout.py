@@ -68,7 +68,7 @@ def with_validation(dataset: Dataset, share: float, *, private: bool = False) ->
     if not share or dataset.validation is not None:
         return dataset
     seed = dataset.holdout_seed  # Beside a given test split, it is the same for all runs.
-    labels, owners = dataset.train["y"], dataset.train.get("client")
+    labels, owners = dataset.strata(), dataset.train.get("client")
     if not private:
         rows = held_out_rows(labels, owners, share=share, seed=seed)
     elif owners is None:

@@ -61,15 +61,18 @@ def calibrate(
         return members.held[start + order[positions]], mask
 
     def run_client(rows: jax.Array, mask: jax.Array, size: jax.Array) -> PyTree:
-        def over_everyone(x: jax.Array) -> jax.Array:
-            own = over_real_samples(channel_means(x), mask)
+        def over_everyone(x: jax.Array, is_real: jax.Array) -> jax.Array:
+            own = over_real_samples(channel_means(x), is_real)
             return jax.lax.psum(size * own, _AXIS) / jax.lax.psum(size, _AXIS)
 
         def start_layer(layer: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             if isinstance(layer, PopulationNorm):
                 x = widened(args[0] if args else kwargs["x"])
-                mean = over_everyone(x)
-                variance = over_everyone((x - over_channels(mean, x)) ** 2)
+                is_real = (
+                    mask if kwargs.get("mask") is None else kwargs["mask"]
+                )  # It may be tokens'.
+                mean = over_everyone(x, is_real)
+                variance = over_everyone((x - over_channels(mean, x)) ** 2, is_real)
                 # A constant channel has no spread to divide by, only rounding.
                 varies = variance > 1e-10 * mean**2
                 layer.start_at(mean, jnp.where(varies, jax.lax.rsqrt(variance), 1))

@@ -46,6 +46,7 @@ class Outcome(NamedTuple):
 
     diverged: jax.Array
     loss_sum: jax.Array
+    loss_weight: jax.Array
     kept: dict[str, PyTree]  # its rows of the state's tables
     sent: Sent | None  # None if uploads are summed
 
@@ -100,11 +101,12 @@ def visit_client(recipe: Recipe, state: State, samples: Samples, client: Client)
         "client_memory": reply.client_memory,
         "client_transform_state": transform_state,
     }
+    outcome = Outcome(~finite, local.loss_sum, local.loss_weight, kept, None)
     if not stages.stacks:
-        return Upload(weight, Summed(sent, metrics), Outcome(~finite, local.loss_sum, kept, None))
+        return Upload(weight, Summed(sent, metrics), outcome)
     sent = zero_unless(weight > 0, sent)
     row = sent._replace(update=flat(sent.update))
-    return Upload(weight, Summed(None, metrics), Outcome(~finite, local.loss_sum, kept, row))
+    return Upload(weight, Summed(None, metrics), outcome._replace(sent=row))
 
 
 def client_models(recipe: Recipe, state: State, data: PyTree, cohort: Cohort) -> Variables:

@@ -46,6 +46,10 @@ def batch_gradient(objective: Objective, params: PyTree, batch: Batch) -> tuple[
     if not batch.is_cut:
         return differentiate(batch.samples, batch.mask)
     output, gradient = batch.mean_over_pieces(differentiate)
+    if output.weight is not None:
+        raise InputError(
+            "micro_batch_size would change this loss, whose samples differ in weight. Leave it out."
+        )
     if jax.tree.leaves(output.statistics):
         raise InputError(
             f"micro_batch_size would change this loss, which updates "

@@ -41,6 +41,7 @@ class Samples(NamedTuple):
 class LocalState(NamedTuple):
     learner: Learner
     loss_sum: jax.Array  # the task's loss, over every real sample seen so far
+    loss_weight: jax.Array  # the number of those samples, or what else the loss weighs them by
     prepared: PyTree  # what `Rule.each_step` carries, or None if the rule has none
 
 
@@ -146,7 +147,7 @@ class LocalTraining:
         Under `vmap`, the others are held still until the largest is done.
         """
         carried = visit.prepared if overrides(self.rule, "each_step") else None
-        state = LocalState(learner, jnp.zeros(()), carried)
+        state = LocalState(learner, jnp.zeros(()), jnp.zeros(()), carried)
         train = partial(self._train, replace(visit, _trainer=self), state)
         members, batch_size = self.samples.members, self.options.batch_size
         capacity, usual = members.capacity, members.evenness.usual_size
@@ -278,8 +279,9 @@ class LocalTraining:
         learner = self._move(
             visit, learner, self.rule.gradient(visit, params, gradient), output.loss
         )
-        loss_sum = state.loss_sum + output.loss * visit.mask.sum()
-        return LocalState(self._after_pass(learner, output), loss_sum, carried)
+        weight = visit.mask.sum() if output.weight is None else output.weight
+        sums = state.loss_sum + output.loss * weight, state.loss_weight + weight
+        return LocalState(self._after_pass(learner, output), *sums, carried)
 
     def _move(self, visit: Visit, learner: Learner, gradient: PyTree, loss: jax.Array) -> Learner:
         """Takes the optimiser's step. It sees only the layers that move, so no others decay."""

@@ -28,6 +28,8 @@ class LossOutput:
         residuals: Means that should be 0, shaped like `variables["multipliers"]`.
         logits: A classifier's, [batch, classes], for rules that read them.
         features: The input of the model's last linear layer, [batch, features], likewise.
+        weight: What `loss` weighs in a round's `train_loss`, such as the batch's real tokens. By
+            default it is the number of real samples.
     """
 
     loss: jax.Array
@@ -35,6 +37,7 @@ class LossOutput:
     residuals: PyTree = None
     logits: jax.Array | None = None
     features: jax.Array | None = None
+    weight: jax.Array | None = None
 
 
 # loss(variables, key, batch, mask); the mask is True for real samples, which come first.

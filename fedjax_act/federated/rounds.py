@@ -75,6 +75,7 @@ def train_cohort(recipe: Recipe, state: State, data: PyTree, cohort: Cohort) -> 
         uploads=outcomes.sent if recipe.stages.stacks else summed.total.sent,
         finite=~outcomes.diverged,
         loss_sums=outcomes.loss_sum,
+        loss_weights=outcomes.loss_weight,
         samples=count_samples(recipe.options, cohort.sizes),
         metrics=weighted_mean(summed.total.metrics, summed.weight),
         kept=outcomes.kept,
@@ -161,15 +162,16 @@ def _report(recipe: Recipe, state: State, replies: Replies, tally: Tally) -> Rou
     on_server = check_metrics("server_metrics", rule.server_metrics(tally), replies.metrics)
     travelling = recipe.fixed.sent(state.variables)
     up, down = recipe.sharing.uploaded(travelling), recipe.sharing.downloaded(travelling)
+    further_up, further_down = rule.further_traffic(tally)
     return RoundInfo(
         clients=replies.cohort.ids,
         client_diverged=~finite,
-        train_loss=replies.loss_sums.sum(where=finite) / replies.samples.sum(where=finite),
+        train_loss=replies.loss_sums.sum(where=finite) / replies.loss_weights.sum(where=finite),
         samples=replies.samples.sum(),
         metrics=replies.metrics | on_server,
         senders=(replies.cohort.sizes > 0).sum(),
-        upload_bytes=size_after(recipe.options.transform, up) + count_bytes(tally.extra),
-        download_bytes=count_bytes((down, rule.broadcast(state.server_memory))),
+        upload_bytes=size_after(recipe.options.transform, up) + count_bytes(further_up),
+        download_bytes=count_bytes((down, further_down)),
         stack_bytes=count_bytes(replies.uploads) if recipe.stages.stacks else 0,
     )
 

@@ -197,6 +197,10 @@ class Rule:
         """Returns the server's numbers to log, by name, as `Reply.metrics` does for clients."""
         return {}
 
+    def further_traffic(self, tally: Tally) -> tuple[PyTree, PyTree]:
+        """Returns the arrays that count in a client's upload and download, beside its variables."""
+        return tally.extra, self.broadcast(tally.server_memory)
+
     def adapt(self, visit: Visit) -> Variables:
         """Returns the model with which the client is tested, which it does not keep.
 

@@ -47,6 +47,7 @@ class Replies(NamedTuple):
         uploads: Their weighted sum or, where a stage needs each of them, their stack.
         finite: Whether each member stayed finite, [cohort].
         loss_sums: Each member's loss, summed over the samples that it trained on, [cohort].
+        loss_weights: What those samples weigh in that sum, [cohort].
         samples: The number of those samples, [cohort].
         metrics: The weighted means of what the members logged.
         kept: The members' next rows of each of the state's tables.
@@ -58,6 +59,7 @@ class Replies(NamedTuple):
     uploads: Sent
     finite: jax.Array
     loss_sums: jax.Array
+    loss_weights: jax.Array
     samples: jax.Array
     metrics: dict[str, jax.Array]
     kept: dict[str, PyTree]

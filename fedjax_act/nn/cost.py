@@ -23,7 +23,9 @@ class Cost:
     head: tuple[str, ...] = ()  # the path of the last convolution or linear layer
 
 
-def count_cost(model: nn.Module, image_shape: tuple[int, ...]) -> tuple[Cost, PyTree]:
+def count_cost(
+    model: nn.Module, shape: tuple[int, ...], dtype: Any = jnp.float32
+) -> tuple[Cost, PyTree]:
     """Returns a model's cost, and the shapes of its variables, which the same trace finds."""
     head = ()
 
@@ -35,7 +37,7 @@ def count_cost(model: nn.Module, image_shape: tuple[int, ...]) -> tuple[Cost, Py
         return output
 
     def start() -> PyTree:
-        return initialize(model, jax.random.key(0), jnp.zeros((1, *image_shape)))
+        return initialize(model, jax.random.key(0), jnp.zeros((1, *shape), dtype))
 
     with around_layers(note_head):
         traced, shapes = jax.make_jaxpr(start, return_shape=True)()

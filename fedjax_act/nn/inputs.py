@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_act.nn.modes import accepted_by
+from fedjax_act.nn.moments import widened
 from fedjax_act.nn.wrapper import Wrapper
 
 
@@ -21,12 +22,14 @@ class Standardized(Wrapper):
 
     Attributes:
         model: The Linen or NNX model that gets the standardised images.
-        mean: Each channel's mean, for pixels in [0, 1].
+        mean: Each channel's mean, for pixels in [0, 1]. It is empty for text, which stays as it is.
         deviation: Each channel's standard deviation, for pixels in [0, 1].
+        target: A regression's mean and deviation, by which the model's outputs get their unit.
     """
 
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
+    target: tuple[float, ...] = ()
 
     def __call__(
         self, images: jax.Array, *, train: bool = False, mask: jax.Array | None = None
@@ -36,7 +39,11 @@ class Standardized(Wrapper):
         The model gets `train` and `mask` where its `__call__` names them.
         """
         x = as_float(images)
-        mean, deviation = (jnp.array(v, ndmin=x.ndim) for v in (self.mean, self.deviation))
-        arguments = accepted_by(self.model, train=train, mask=mask)
-        # XLA makes this of a division by a constant, so it rounds alike if the deviation is traced.
-        return self.model((x - mean) * (1 / deviation), **arguments)
+        if len(self.mean):
+            mean, deviation = (jnp.array(v, ndmin=x.ndim) for v in (self.mean, self.deviation))
+            # XLA makes this of a division by a constant, so a traced deviation rounds alike.
+            x = (x - mean) * (1 / deviation)
+        outputs = self.model(x, **accepted_by(self.model, train=train, mask=mask))
+        if not len(self.target):
+            return outputs
+        return self.target[0] + self.target[1] * widened(outputs)

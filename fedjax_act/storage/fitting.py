@@ -9,7 +9,7 @@ import flax.linen as nn
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from fedjax_act.config.parts.data import Form
+from fedjax_act.config.form import Form
 from fedjax_act.data.sources.labels import some
 from fedjax_act.errors import InputError
 from fedjax_act.federated.loss import Variables
@@ -39,8 +39,10 @@ def fit_weights(
     head_sizes = {found[path].shape[-1] for path in found.keys() - body if found[path].ndim}
     if other_sizes := head_sizes - {form.outputs}:
         classes = f"{other_sizes.pop():,} classes"
+    elif not weights.has_head:
+        return unflatten_dict(body), f"only its encoder is read, so {'/'.join(head)} starts afresh."
     elif weights.class_names not in (None, list(class_names)):
-        classes = some(weights.class_names or ())
+        classes = some(weights.class_names or ["no classes"])
     else:
         return unflatten_dict(found), None
     return unflatten_dict(body), f"its head is for {classes}, so {'/'.join(head)} starts afresh."
@@ -60,7 +62,8 @@ def _arrays_by_path(weights: Weights, wanted: dict[Any, Any], head: Path) -> dic
         elif path[0] == "params" and not np.isfinite(array).all():
             misshapen.append(f"{'/'.join(path)} is not finite")
     problems = misshapen[:3]
-    if lacking := ["/".join(path) for path in wanted if path not in names]:
+    needed = [path for path in wanted if weights.has_head or path[1:-1] != head]
+    if lacking := ["/".join(path) for path in needed if path not in names]:
         problems.insert(0, f"it lacks {some(lacking)}")
     if surplus := sorted(weights.arrays.keys() - set(names.values())):
         problems.append(f"the model has no {some(surplus)}")

@@ -17,8 +17,8 @@ _SMALL_TABLE = 100_000  # counts
 
 def write_partition(folder: Path, clients: Clients, dataset: Dataset, natural: bool) -> None:
     """Writes the file. Counts that are mostly 0 are listed, so that its size follows the data."""
-    labels = dataset.train["y"]
-    shape = len(clients.sizes), len(dataset.class_names)
+    labels = dataset.strata()
+    shape = len(clients.sizes), dataset.count_strata()
     content: dict[str, Any] = {"shape": shape}
     if shape[0] * shape[1] <= max(_SMALL_TABLE, 2 * len(labels)):
         content["class_counts"] = class_counts(clients, labels, shape[1])

@@ -3,7 +3,6 @@
 import json
 from dataclasses import dataclass, field
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +15,23 @@ from fedjax_act.config.options import flag_of
 from fedjax_act.config.presets import INIT_OPTIONS
 from fedjax_act.config.settle import resolve
 from fedjax_act.config.user_code import UserCode
+from fedjax_act.data.hub import locate
 from fedjax_act.errors import InputError
 from fedjax_act.federated.loss import Variables
 from fedjax_act.nn.models.registry import MODELS
 from fedjax_act.storage import checkpoints, run_folder
+from fedjax_act.storage.bert_weights import (
+    ENCODERS,
+    HUB_CONFIG,
+    bert_arrays,
+    bert_options,
+    read_hub_config,
+)
 from fedjax_act.storage.contents import checksums, own_checksum
 from fedjax_act.storage.saved_config import read_config
 
 WEIGHTS = "model.safetensors"
-_TIMM_CONFIG, _PREPROCESSOR_CONFIG = "config.json", "preprocessor_config.json"
+_PREPROCESSOR_CONFIG = "preprocessor_config.json"
 _FROM_TORCH = {
     "weight": ("params", "scale"),
     "running_mean": ("batch_stats", "mean"),
@@ -38,6 +45,7 @@ class Weights:
     arrays: dict[str, np.ndarray]  # by names such as "params/head/kernel"
     class_names: list[str] | None = None
     from_torch: bool = False
+    has_head: bool = True
     options: dict[str, Any] = field(default_factory=dict)  # those that their source records
 
     @cached_property
@@ -67,9 +75,7 @@ def network_options(config: Config) -> dict[str, Any]:
 
 
 def _read(source: str, code: UserCode) -> Weights:
-    if source.startswith("hf:"):
-        return _from_file(_download(source.removeprefix("hf:")) / WEIGHTS)
-    path = Path(source).expanduser()
+    path = locate(source, [WEIGHTS, HUB_CONFIG, _PREPROCESSOR_CONFIG])
     if checkpoints.newest(path):
         return _from_run(path)
     return _from_file(path / WEIGHTS if path.is_dir() else path)
@@ -77,6 +83,11 @@ def _read(source: str, code: UserCode) -> Weights:
 
 def _from_run(folder: Path) -> Weights:
     saved = read_config(folder)
+    if saved.config.has_frozen_base:
+        raise InputError(
+            "it keeps only its adapters and its head. Merge them with `fedjax-act export`, and "
+            "give the folder that that writes."
+        )
     about = saved.about or run_folder.read_summary(folder) or {}
     options = network_options(resolve(saved.config)) | _scaling(about.get("input") or {})
     _, variables = checkpoints.read_model(folder)
@@ -96,7 +107,15 @@ def _from_file(path: Path) -> Weights:
             f"it is damaged, or not in the safetensors format ({error}). A pickle, such as a .pt "
             "file, is never loaded."
         ) from None
-    options = _exported(metadata) if {"class_names", "input"} <= metadata.keys() else _beside(path)
+    is_exported = {"class_names", "input"} <= metadata.keys()
+    if (
+        not is_exported
+        and (described := read_hub_config(path.parent)).get("model_type") in ENCODERS
+    ):
+        return Weights(
+            bert_arrays(arrays), has_head=False, options=_checked(bert_options(described))
+        )
+    options = _exported(metadata) if is_exported else _beside(path)
     if any(name.endswith(".weight") for name in arrays):
         return Weights(_from_torch(arrays), names, from_torch=True, options=_checked(options))
     return Weights(arrays, names, options=_checked(options))
@@ -110,7 +129,7 @@ def _exported(metadata: dict[str, str]) -> dict[str, Any]:
 
 def _beside(weights: Path) -> dict[str, Any]:
     """Returns what a hub repository's own files record, as timm and transformers write them."""
-    timm = _json_if_any(weights.with_name(_TIMM_CONFIG))
+    timm = read_hub_config(weights.parent)
     preprocessor = _json_if_any(weights.with_name(_PREPROCESSOR_CONFIG))
     options = {"model": timm["architecture"]} if timm.get("architecture") in MODELS else {}
     pretrained = timm.get("pretrained_cfg", timm)
@@ -150,21 +169,3 @@ def _from_torch(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
             collection, leaf = _FROM_TORCH.get(kind, ("params", kind))
             converted[f"{collection}/{layer}/{leaf}".replace("//", "/")] = array
     return converted
-
-
-def _download(repository: str) -> Path:
-    """Returns the folder with the repository's weights, and what it says of their input."""
-    if not find_spec("huggingface_hub"):
-        raise InputError('it needs the hub\'s client: pip install ".[hub]"')
-    from huggingface_hub import snapshot_download  # Slow to import.
-
-    name, _, revision = repository.partition("@")
-    files = [WEIGHTS, _TIMM_CONFIG, _PREPROCESSOR_CONFIG]
-    try:
-        return Path(snapshot_download(name, revision=revision or None, allow_patterns=files))
-    except Exception as error:  # Its client, and the libraries below it, raise many kinds.
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"could not get its {WEIGHTS} ({cause}). Check the name, or download the repository "
-            "and give its folder."
-        ) from None

@@ -32,9 +32,9 @@ class Classification(Task):
     def metrics(self) -> dict[str, Metric]:
         """Returns the accuracies, and the metrics that count each class equally."""
         return {
-            "accuracy": Metric(partial(_is_among_top, 1), percent=True, chance=_commonest_class),
-            "top2_accuracy": Metric(partial(_is_among_top, 2), percent=True),
-            "top3_accuracy": Metric(partial(_is_among_top, 3), percent=True),
+            "accuracy": Metric(partial(is_among_top, 1), percent=True, chance=commonest_class),
+            "top2_accuracy": Metric(partial(is_among_top, 2), percent=True),
+            "top3_accuracy": Metric(partial(is_among_top, 3), percent=True),
             "balanced_accuracy": WholeSetMetric(
                 _predicted, combine=class_means.balanced_accuracy, percent=True, chance=_any_class
             ),
@@ -53,7 +53,7 @@ def classifier(model: Model) -> Loss:
     return task_loss(Classification(), model)
 
 
-def _is_among_top(count: int, logits: jax.Array, labels: jax.Array) -> jax.Array:
+def is_among_top(count: int, logits: jax.Array, labels: jax.Array) -> jax.Array:
     """Ties go to the lower class, as in argmax. A sample with a NaN among its logits is wrong."""
     classes, label = jnp.arange(logits.shape[-1])[None], labels[:, None]
     # The logit of each sample's own label, or NaN if the model lacks that class.
@@ -72,7 +72,7 @@ def _logits(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return logits
 
 
-def _commonest_class(labels: np.ndarray) -> Chance:
+def commonest_class(labels: np.ndarray) -> Chance:
     """Returns the accuracy of always guessing the commonest of the labels."""
     share = float(np.bincount(labels).max() / len(labels))
     return _within_luck(share, share * (1 - share) / len(labels))

@@ -63,9 +63,14 @@ def training_output(
     residuals = statistics.pop("residuals", None)
     if not isinstance(outputs, jax.Array):
         raise InputError(f"model must return one array of logits, not a {type(outputs).__name__}.")
-    loss = mean_loss(task, outputs, batch["y"], mask)
+    weights = task.weights(batch["y"])
     return LossOutput(
-        loss=loss, statistics=statistics, residuals=residuals, logits=outputs, features=features
+        loss=mean_loss(task, outputs, batch["y"], mask),
+        statistics=statistics,
+        residuals=residuals,
+        logits=outputs,
+        features=features,
+        weight=None if weights is None else weights.sum(where=mask),
     )
 
 
@@ -77,4 +82,8 @@ def mean_loss(task: Task, outputs: jax.Array, labels: jax.Array, mask: jax.Array
             f"the task's loss must return one number for each sample, of shape {mask.shape}, and "
             f"not {jnp.shape(losses)}."
         )
-    return masked_mean(losses, mask)
+    weights = task.weights(labels)
+    if weights is None:
+        return masked_mean(losses, mask)
+    total = weights.sum(where=mask)
+    return (weights * losses).sum(where=mask) / jnp.where(total > 0, total, 1)

@@ -9,7 +9,7 @@ from fedjax_act.tasks.task import LOSS, Task, metrics_of
 Line: TypeAlias = dict[str, Any]  # of metrics.jsonl; a value that was not finite is None
 CLIENT_STATISTICS = ("mean", "deviation", "worst_tenth")
 UNSEEN_STATISTICS = ("unseen", "unseen_adapted")  # the means of the clients that never train
-_ACRONYMS = {"auc": "AUC", "f1": "F1"}
+_ACRONYMS = {"auc": "AUC", "f1": "F1", "rmse": "RMSE", "mae": "MAE", "r2": "R squared"}
 _TIMES_GUESSING = 3  # A deep network's first steps can reach twice the loss of guessing.
 
 

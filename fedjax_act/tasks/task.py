@@ -3,11 +3,13 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from fedjax_act.data.strata import CLASSES, LabelKind
 from fedjax_act.errors import InputError
 from fedjax_act.tasks.groups import Groups
 from fedjax_act.trees import PyTree
@@ -86,9 +88,11 @@ class Task:
 
     Attributes:
         score: The name of the metric that judges a run, unless `--score` names another.
+        labels: What a run reads the data's labels as: "classes", "numbers" or the next "tokens".
     """
 
     score: str = LOSS
+    labels: LabelKind = CLASSES
 
     def outputs(self, classes: int) -> int:
         """Returns how many numbers the model gives for a sample, on data with so many classes."""
@@ -98,9 +102,29 @@ class Task:
         """Returns each sample's loss, [batch], from `outputs`, [batch, outputs], and `labels`."""
         raise InputError(f"{type(self).__name__} must define loss(self, outputs, labels).")
 
+    def weights(self, labels: jax.Array) -> jax.Array | None:
+        """Returns each sample's weight in the mean loss, [batch], or None if all weigh the same."""
+        return None
+
     def metrics(self) -> Mapping[str, Metric]:
         """Returns the task's metrics by name. The mean loss is added to them, as "loss"."""
         return {}
+
+
+def weighted_mean(
+    measure: Callable[[jax.Array, jax.Array], jax.Array],
+    weights: Callable[[jax.Array], Any],
+    finish: Callable[[jax.Array], jax.Array] = _itself,
+    **traits: Any,
+) -> Metric:
+    """Returns the metric that `finish` makes of the mean of `measure`, by the labels' `weights`."""
+
+    def terms(outputs: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+        own = weights(labels)
+        own = jnp.ones(len(labels)) if own is None else jnp.asarray(own, jnp.float32)
+        return own * measure(outputs, labels), own
+
+    return Metric(terms, lambda means: finish(means[0] / means[1]), **traits)
 
 
 def chance_of(metric: Metric, labels: np.ndarray) -> Chance | None:
@@ -126,4 +150,6 @@ def metrics_of(task: Task) -> dict[str, Metric]:
             )
         if not isinstance(metric, Metric):
             raise InputError(f"the metric {name!r} must be a fedjax_act.Metric, not {metric!r}.")
-    return {LOSS: Metric(task.loss, higher_is_better=False), **own}
+    if type(task).weights is Task.weights:
+        return {LOSS: Metric(task.loss, higher_is_better=False), **own}
+    return {LOSS: weighted_mean(task.loss, task.weights, higher_is_better=False), **own}

@@ -14,6 +14,7 @@ import flax.linen as nn
 from fedjax_act.config.hyperparameters import hyperparameters_of
 from fedjax_act.config.parts.norm import has_frozen_statistics
 from fedjax_act.config.parts.privacy import epsilon_after
+from fedjax_act.data.tokenizer import TOKENIZER
 from fedjax_act.errors import InputError
 from fedjax_act.federated.loss import Variables
 from fedjax_act.federated.state import RoundInfo, State
@@ -104,6 +105,8 @@ class Run:
             if not (checkpoint and (self.folder / run_folder.PARTITION).exists()):
                 clients, dataset = experiment.clients, experiment.dataset
                 write_partition(self.folder, clients, dataset, config.has_natural_clients)
+            if tokenizer := experiment.dataset.tokenizer:
+                run_folder.write_atomically(self.folder / TOKENIZER, tokenizer.saved.encode())
             run_folder.keep_metrics(self.folder, self.rounds_done)
             if self.rounds_done < config.rounds:
                 (self.folder / run_folder.LAST_TEST).unlink(missing_ok=True)

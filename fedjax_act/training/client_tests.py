@@ -80,9 +80,9 @@ def dealt_samples(dataset: Dataset, split: str, clients: Clients) -> ClientTest:
     share. A sample at a border goes to both sides in part. So each sample is scored about once,
     and it weighs as much in the clients' mean as if every client were tested on all of them.
     """
-    labels = dataset.splits[split]["y"]
-    available = np.bincount(labels, minlength=len(dataset.class_names))
-    mix = _class_mix(clients, dataset.train["y"], available > 0)
+    labels = dataset.strata(split)
+    available = np.bincount(labels, minlength=dataset.count_strata())
+    mix = _class_mix(clients, dataset.strata(), available > 0)
     shuffled = np.random.RandomState(0).permutation(len(labels))
     lines = np.split(shuffled[np.argsort(labels[shuffled], kind="stable")], available.cumsum())
     dealt = []
@@ -93,7 +93,7 @@ def dealt_samples(dataset: Dataset, split: str, clients: Clients) -> ClientTest:
     owners = Groups(ids, weights, len(clients.sizes))
     by_client = np.argsort(owners.ids, kind="stable")
     # Each border between two stretches can cut one sample in two.
-    most_borders = min(len(dataset.train["y"]), owners.count * len(dataset.class_names))
+    most_borders = min(len(dataset.train["y"]), owners.count * dataset.count_strata())
     most_rows = len(labels) + most_borders
     return ClientTest(split, rows[by_client], owners.take(by_client), mix, most_rows)
 

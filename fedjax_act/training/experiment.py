@@ -1,6 +1,6 @@
 """From a config and a data set to the pure functions of one run."""
 
-from collections.abc import Callable, Collection, Generator, Mapping
+from collections.abc import Callable, Collection, Generator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +10,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax.traverse_util import flatten_dict, unflatten_dict
+from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
 from fedjax_act.config.assembly import Parts, resolve_parts
@@ -18,6 +18,7 @@ from fedjax_act.config.config import Config
 from fedjax_act.config.hyperparameters import Hyperparameters, hyperparameters_of
 from fedjax_act.config.parts.clients import hold_out_client_tests, seen_and_unseen, split_clients
 from fedjax_act.config.parts.data import Scaling, scaling_of
+from fedjax_act.config.parts.lora import divide, on_frozen
 from fedjax_act.config.parts.norm import hold_frozen_statistics
 from fedjax_act.config.programs import program_checksums
 from fedjax_act.config.settle import settle
@@ -28,26 +29,25 @@ from fedjax_act.config.trials import (
     model_cost,
     model_shapes,
 )
-from fedjax_act.config.user_code import UserCode, blamed_on
+from fedjax_act.config.user_code import UserCode
 from fedjax_act.data.clients import Clients, Cohort, cohort_of
 from fedjax_act.data.dataset import Dataset, checksum
 from fedjax_act.federated.calibration import calibrate
 from fedjax_act.federated.state import Algorithm, RoundInfo, State
 from fedjax_act.keys import Purpose, derive, with_secret
-from fedjax_act.nn.adapter import initialize
 from fedjax_act.nn.conv.dispatch import convolution_method
 from fedjax_act.nn.cost import Cost
 from fedjax_act.nn.inputs import Standardized
-from fedjax_act.nn.kernels.arithmetic import with_compiled_arithmetic
 from fedjax_act.storage import resume
-from fedjax_act.storage.fitting import fit_weights
 from fedjax_act.storage.secret import new_secret
 from fedjax_act.storage.stored_run import StoredRun
-from fedjax_act.storage.weights import read_weights
 from fedjax_act.tasks.evaluation import Measured, measure_all, residuals
 from fedjax_act.tasks.objective import task_loss
+from fedjax_act.tasks.regression import on_standard_scale
 from fedjax_act.tasks.scores import Score, choose_score, scores_of
+from fedjax_act.tasks.task import Task
 from fedjax_act.training import client_tests
+from fedjax_act.training.first_weights import Start, frozen_weights, read_start, whole_model
 from fedjax_act.training.own_models import ClientSamples, OwnModels
 from fedjax_act.training.scoring import Scoring, Tested
 from fedjax_act.training.suiting import suited
@@ -65,14 +65,6 @@ class RunInputs(NamedTuple):
     clients: Clients  # as the rounds see them: an unseen one holds nothing
     own_tests: dict[str, Clients]  # the rows on which personal models are tested, by purpose
     with_unseen: Clients | None = None  # all clients with their samples, if any is unseen
-
-
-class Start(NamedTuple):
-    """What `--init` gives: the weights, their checksum, and anything to tell the user of them."""
-
-    weights: PyTree = None
-    checksums: Mapping[str, str] = {}
-    note: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,17 +121,13 @@ class Experiment:
 
     @cached_property
     def start(self) -> Start:
-        """What `--init` gives. A run that has a checkpoint never asks."""
-        source = self.config.init
-        if source is None:
-            return Start()
-        form, names = self.parts.form, self.dataset.class_names
-        model = self.model(hyperparameters_of(self.config))
-        with blamed_on("--init", source):
-            weights = read_weights(source, self.code)
-            variables, note = fit_weights(weights, model, self.shapes, form, self.cost.head, names)
-        news = None if note is None else f"--init {source}: {note}"
-        return Start(variables, {"init": weights.checksum}, news)
+        """What `--init` gives. A run that has a checkpoint asks only if it needs `frozen`."""
+        return read_start(self.config, self.parts.form, self.dataset.class_names, self.code)
+
+    @property
+    def frozen(self) -> PyTree:
+        """The weights that LoRA keeps out of the state."""
+        return frozen_weights(self.config, self.parts.form, self.code)
 
     @cached_property
     def data_checksum(self) -> str:
@@ -149,7 +137,8 @@ class Experiment:
     def checksums(self) -> dict[str, str]:
         """The checksums of the user's code and split, and of the programs that use the code."""
         traced = program_checksums(self.config, self.parts.form, self.code)
-        return self.code.checksums(self.config) | traced
+        of_frozen = self.start.checksums if self.config.has_frozen_base else {}
+        return self.code.checksums(self.config) | traced | dict(of_frozen)
 
     @cached_property
     def clients(self) -> Clients:
@@ -175,6 +164,8 @@ class Experiment:
         hyperparameters = hyperparameters_of(config)
         # As an argument, it lets seeds that hold out other samples share their programs.
         hyperparameters["scaling"] = tuple(np.array(each, np.float32) for each in self.scaling)
+        if config.has_frozen_base:
+            hyperparameters["frozen"] = self.frozen
         if config.has_secret:  # A run that goes on from a checkpoint puts its own here.
             hyperparameters["secret"] = new_secret()
         if not config.unseen_clients:
@@ -198,8 +189,14 @@ class Experiment:
     def model(
         self, hyperparameters: Hyperparameters, rounds_done: jax.Array | None = None
     ) -> Standardized:
-        scaling = hyperparameters.get("scaling") or self.scaling
-        return Standardized(self.parts.network(hyperparameters, rounds_done), *scaling)
+        frozen = hyperparameters.get("frozen") or self.frozen
+        network = on_frozen(self.config, self.parts.network(hyperparameters, rounds_done), frozen)
+        return Standardized(network, *self._scaling(hyperparameters))
+
+    def task(self, hyperparameters: Hyperparameters) -> Task:
+        """Returns the task as the device computes it."""
+        target = self._scaling(hyperparameters).target
+        return on_standard_scale(self.parts.task, *target) if len(target) else self.parts.task
 
     def initial_state(
         self, key: jax.Array, inputs: RunInputs, data: PyTree, weights: PyTree = None
@@ -208,15 +205,14 @@ class Experiment:
 
         Where the host keeps the clients' state, its tables have a single row.
         """
-        model = self.model(inputs.hyperparameters)
-        first_sample = take_rows(data["x"], jnp.arange(1))
-        # JAX's own random bits are the same, but each layer's would be a loop to compile.
-        variables = with_compiled_arithmetic(
-            lambda: initialize(model, derive(key, Purpose.WEIGHTS), first_sample)
-        )
-        if weights:
-            variables = unflatten_dict(flatten_dict(variables) | flatten_dict(weights))
-        else:
+        network, form = self.parts.network(inputs.hyperparameters), self.parts.form
+        variables = whole_model(network, derive(key, Purpose.WEIGHTS), form, weights)
+        if self.config.has_frozen_base:
+            _, variables = divide(
+                self.config, derive(key, Purpose.WEIGHTS, 0), variables, self.cost.head
+            )
+        elif not weights:
+            model = self.model(inputs.hyperparameters)
             shown = self._made_up(key, model) if self.config.is_private else (data, inputs.clients)
             with self.arithmetic():
                 variables = calibrate(model, variables, key, *shown)
@@ -257,7 +253,7 @@ class Experiment:
     def evaluate(self, state: State, inputs: RunInputs, splits: PyTree) -> Tested:
         """Measures the test samples, on the device. `scoring` makes metrics of the result."""
         state = replace(state, variables=state.tested)
-        task, batch_size = self.parts.task, self.tuning.eval_batch_size
+        task, batch_size = self.task(inputs.hyperparameters), self.tuning.eval_batch_size
         model = self.model(inputs.hyperparameters)
         with self.arithmetic():
             server = {
@@ -284,7 +280,7 @@ class Experiment:
     def own_models(self, state: State, inputs: RunInputs, train: PyTree) -> OwnModels:
         """Returns the clients' models in this state. Use them under `arithmetic`."""
         values, last_round = inputs.hyperparameters, jnp.maximum(state.round - 1, 0)
-        loss = task_loss(self.parts.task, self.model(values, last_round))
+        loss = task_loss(self.task(values), self.model(values, last_round))
         return OwnModels(
             algorithm=self.parts.for_adapting(values, loss, **self._local_options),  # on one device
             traits=self.traits,
@@ -307,7 +303,8 @@ class Experiment:
         seen = inputs.hyperparameters.get("seen_ids", jnp.arange(self.config.clients))
         unseen = inputs.hyperparameters.get("unseen_ids")
         models = self.own_models(state, inputs, splits["train"])
-        return models.measure(self.parts.task, tests, seen, unseen, self.tuning.eval_batch_size)
+        task = self.task(inputs.hyperparameters)
+        return models.measure(task, tests, seen, unseen, self.tuning.eval_batch_size)
 
     @contextmanager
     def arithmetic(self) -> Generator[None]:
@@ -316,6 +313,9 @@ class Experiment:
         precision = jax.default_matmul_precision("highest") if exact else nullcontext()
         with precision, convolution_method(self.tuning.convolution):
             yield
+
+    def _scaling(self, hyperparameters: Hyperparameters) -> Scaling:
+        return Scaling(*hyperparameters.get("scaling") or self.scaling)
 
     def _round_key(
         self, hyperparameters: Hyperparameters, key: jax.Array, round: jax.Array
@@ -330,7 +330,7 @@ class Experiment:
     def _algorithm(
         self, hyperparameters: Hyperparameters, rounds_done: jax.Array | None = None
     ) -> Algorithm:
-        loss = task_loss(self.parts.task, self.model(hyperparameters, rounds_done))
+        loss = task_loss(self.task(hyperparameters), self.model(hyperparameters, rounds_done))
         return self.parts.algorithm(hyperparameters, loss, mesh=self.mesh, **self._local_options)
 
     @property
@@ -344,9 +344,13 @@ class Experiment:
     def _made_up(self, key: jax.Array, model: Standardized) -> tuple[PyTree, Clients]:
         """Returns noise on which PN can start under privacy, since it tells of no client's data."""
         shape = _MADE_UP_SAMPLES, *self.parts.form.shape
-        mean, deviation = (jnp.array(v, ndmin=len(shape)) for v in (model.mean, model.deviation))
-        noise = jax.random.normal(derive(key, Purpose.CALIBRATION, 0, 0), shape)
-        return {"x": mean + deviation * noise}, Clients.from_indices([range(_MADE_UP_SAMPLES)])
+        key = derive(key, Purpose.CALIBRATION, 0, 0)
+        if vocabulary := self.parts.form.vocabulary:
+            noise = jax.random.randint(key, shape, 0, vocabulary)
+        else:
+            mean, spread = (jnp.array(v, ndmin=len(shape)) for v in (model.mean, model.deviation))
+            noise = mean + spread * jax.random.normal(key, shape)
+        return {"x": noise}, Clients.from_indices([range(_MADE_UP_SAMPLES)])
 
     def _residual_sizes(
         self, model: nn.Module, state: State, train: PyTree

@@ -10,18 +10,19 @@ import numpy as np
 import safetensors.numpy
 from jax import export
 
-from fedjax_act.config.assembly import network_of
 from fedjax_act.config.config import Config
-from fedjax_act.config.parts.data import Form, load_data, scaling_of
+from fedjax_act.config.form import recorded_form
+from fedjax_act.config.parts.data import load_data, scaling_of
 from fedjax_act.config.programs import PROGRAMS, program_checksums
 from fedjax_act.config.settle import resolve
 from fedjax_act.config.user_code import UserCode, blamed_on
 from fedjax_act.data.dataset import checksum
+from fedjax_act.data.tokenizer import TOKENIZER
 from fedjax_act.errors import InputError
 from fedjax_act.nn.adapter import apply
 from fedjax_act.nn.conv.dispatch import convolution_method
-from fedjax_act.nn.inputs import Standardized
 from fedjax_act.nn.kernels.build import kernel_choice
+from fedjax_act.nn.lora import LoRA
 from fedjax_act.storage import checkpoints, resume, run_folder
 from fedjax_act.storage.lock import check_writable, is_unused
 from fedjax_act.storage.stored_run import StoredRun
@@ -35,6 +36,7 @@ from fedjax_act.training.client_models import (
 )
 from fedjax_act.training.progress import Messages
 from fedjax_act.training.setup_and_summary import describe_input
+from fedjax_act.training.stored_model import stored_model
 
 DESCRIPTION, FUNCTION = "model.json", "model.jaxexport"
 _PLATFORMS = ("cpu", "cuda", "tpu")
@@ -49,10 +51,12 @@ def export_run(
     *,
     client: str | None = None,
     server: bool = False,
+    merge: bool = True,
 ) -> None:
     """Writes the model of one `client`, or the server's.
 
     Where clients have models of their own, the server's is written only if `server` asks for it.
+    Under LoRA, the weights are those of the whole model if it is to `merge` the adapters.
     """
     run = resume.open_to_continue(folder)
     config = resolve(run.config)
@@ -74,8 +78,7 @@ def export_run(
         sample = describe_input(dataset, scaling_of(config, dataset))
         data = {"input": sample, "class_names": dataset.class_names}
     sample, names = data["input"], list(data["class_names"])
-    shape = tuple(sample["shape"])
-    form = Form(shape, len(names), run.saved.outputs or len(names))
+    form = recorded_form(data, run.saved.outputs)
     checksums = written | program_checksums(config, form, code, programs)
     for news in resume.check_data_and_code(run, data_checksum, checksums, allow_changed_code):
         messages.warn(news)
@@ -85,14 +88,18 @@ def export_run(
         load = partial(load_data, config, code, messages.say)
         found = read_client_model(run, owner.number, round, code, load, to_predict=True)
     round, variables = found.round, found.variables
-    network = network_of(config, form, code)
-    model = Standardized(network, tuple(sample["mean"]), tuple(sample["deviation"]))
+    model = stored_model(config, form, sample, run.saved.checksums, code)
     with blamed_on("--model", config.model):
         outputs = found.outputs or partial(apply, model, variables)
-        function = _serialized(outputs, shape, sample["dtype"])
+        function = _serialized(outputs, form.shape, sample["dtype"])
     about = network_options(config) | {"round": round, "class_names": names, "input": sample}
     if config.task != Config.task:  # Its outputs need not be the classes' logits.
         about |= {"task": config.task, "outputs": form.outputs}
+    if isinstance(model.model, LoRA):
+        if merge:
+            variables = model.model.merge(variables)
+        else:
+            about |= {"lora": config.lora, "lora_scale": model.model.scale, "init": config.init}
     if owner is not None:
         about |= {"client": owner.number, "client_name": owner.name}
     metadata = {name: json.dumps(value) for name, value in about.items()}
@@ -102,6 +109,9 @@ def export_run(
     run_folder.write_atomically(out / FUNCTION, function)
     run_folder.write_json(out / DESCRIPTION, about)
     files = f"{WEIGHTS}, {FUNCTION} and {DESCRIPTION}"
+    if form.vocabulary:
+        run_folder.write_atomically(out / TOKENIZER, (folder / TOKENIZER).read_bytes())
+        files = f"{TOKENIZER}, {files}"
     whose = "the server" if owner is None else owner.describe()
     messages.say(f"Wrote the model of {whose}, from round {round}, to {out}: {files}.")
     if found.outputs is not None:

@@ -46,6 +46,7 @@ class Feed(ABC):
 
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
+        self._frozen: PyTree = None  # on the devices, once for all runs
 
     @abstractmethod
     def place(self, state: State, inputs: RunInputs, rounds: int) -> PlacedRun:
@@ -87,8 +88,12 @@ class Feed(ABC):
         return state
 
     def _placed(self, state: State, inputs: RunInputs) -> PlacedRun:
+        frozen, inputs = _frozen_apart(inputs)
+        if self._frozen is None:
+            self._frozen = self._placement.everywhere(frozen)
         state, inputs = self._placement.everywhere((state, inputs))
-        return PlacedRun(replace(state, key=jax.random.wrap_key_data(state.key)), inputs)
+        state = replace(state, key=jax.random.wrap_key_data(state.key))
+        return PlacedRun(state, _with_frozen(inputs, self._frozen))
 
 
 class DeviceFeed(Feed):
@@ -123,13 +128,29 @@ def side_by_side(
     """Runs one round of each run, under `vmap`."""
     if len(runs) == 1:
         return [round(*runs[0], data)]
-    stacked = jax.tree.map(_stack, *runs, is_leaf=lambda node: isinstance(node, Clients))
-    results = jax.vmap(round, (0, 0, None))(*stacked, data)
+    frozen, _ = _frozen_apart(runs[0].inputs)
+    own = [PlacedRun(run.state, _frozen_apart(run.inputs)[1]) for run in runs]
+    stacked = jax.tree.map(_stack, *own, is_leaf=lambda node: isinstance(node, Clients))
+    results = jax.vmap(lambda run: round(run.state, _with_frozen(run.inputs, frozen), data))(
+        stacked
+    )
     return [take_rows(results, number) for number in range(len(runs))]
 
 
 def with_plain_key(state: State) -> State:
     return replace(state, key=jax.random.key_data(state.key))
+
+
+def _frozen_apart(inputs: RunInputs) -> tuple[PyTree, RunInputs]:
+    """Returns LoRA's frozen weights, which runs share, and the inputs without them."""
+    own = dict(inputs.hyperparameters)
+    return own.pop("frozen", None), inputs._replace(hyperparameters=own)
+
+
+def _with_frozen(inputs: RunInputs, frozen: PyTree) -> RunInputs:
+    if frozen is None:
+        return inputs
+    return inputs._replace(hyperparameters=inputs.hyperparameters | {"frozen": frozen})
 
 
 def _stack(*nodes: Any) -> PyTree:

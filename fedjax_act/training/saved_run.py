@@ -11,23 +11,25 @@ import flax.linen as nn
 import numpy as np
 
 from fedjax_act.config.arguments import flattened
-from fedjax_act.config.assembly import network_of
 from fedjax_act.config.config import Config
+from fedjax_act.config.form import recorded_form
 from fedjax_act.config.parts.clients import hold_out_client_tests
-from fedjax_act.config.parts.data import Form, Scaling, load_data, reading_of, scaling_of
+from fedjax_act.config.parts.data import load_data, read_as_run, reading_of, scaling_of
 from fedjax_act.config.settle import resolve
 from fedjax_act.config.user_code import CODE_OPTIONS, UserCode
 from fedjax_act.data.dataset import Dataset
 from fedjax_act.data.encoding import Encoding
 from fedjax_act.data.sources.in_memory import as_dataset, as_held
-from fedjax_act.data.sources.registry import read_dataset
+from fedjax_act.data.sources.positive import TWO_CLASSES
+from fedjax_act.data.tokenizer import read_tokenizer
 from fedjax_act.errors import InputError, naming_arguments
 from fedjax_act.federated.loss import Variables
-from fedjax_act.nn.inputs import Standardized
 from fedjax_act.storage import checkpoints, run_folder
 from fedjax_act.storage.stored_run import open_run
 from fedjax_act.tasks.task import LOSS
 from fedjax_act.training.client_models import find_client, read_client_model
+from fedjax_act.training.setup_and_summary import describe_input
+from fedjax_act.training.stored_model import stored_model
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -52,6 +54,7 @@ class SavedRun:
     folder: Path | None = None
     _outputs: int | None = None
     _about: dict[str, Any] = field(default_factory=dict)  # as `SavedConfig.about`
+    _checksums: dict[str, list[str]] = field(default_factory=dict, compare=False)
     _objects: dict[str, Any] = field(default_factory=dict, init=False, compare=False)
 
     @naming_arguments()
@@ -62,18 +65,27 @@ class SavedRun:
             InputError: The data has moved, or it was passed from Python.
         """
         config = resolve(Config(**self.config))
-        return hold_out_client_tests(config, load_data(config), UserCode())
+        code = UserCode(self._objects)
+        return hold_out_client_tests(config, load_data(config, code), code)
 
     @naming_arguments()
     def encode(self, rows: Iterable[Mapping[str, Any] | Sequence[Any]]) -> np.ndarray:
-        """Turns raw rows of a table into the features that the run's model takes.
+        """Turns raw rows of a table, or texts, into the samples that the run's model takes.
 
         Args:
-            rows: Each is a dict of cells by column, or a list with a cell for each input.
+            rows: Each is a dict of cells by column, a list with a cell for each input, or a text.
+                A text is cut or padded to the length of the run's samples.
 
         Raises:
-            InputError: The run was not trained on a table's columns, or a row does not fit them.
+            InputError: The run was not trained on a table's columns or on text, or a row does not
+                fit them.
         """
+        if self.folder and "vocabulary" in self._about.get("input", {}):
+            texts: list[Any] = list(rows)
+            if isinstance(rows, str) or not all(isinstance(text, str) for text in texts):
+                raise InputError("This run's model takes text. Give a list of texts.")
+            tokenizer = read_tokenizer(str(self.folder))
+            return tokenizer.rows(tokenizer.encode(texts), *self._about["input"]["shape"])
         described = self._about.get("input", {}).get("encoding")
         if described is None:
             raise InputError(
@@ -84,7 +96,8 @@ class SavedRun:
     def model(self, dataset: Dataset | None = None) -> nn.Module:
         """Rebuilds the run's network behind its standardisation, for `evaluate`.
 
-        This imports a model or an activation of your own.
+        This imports a model or an activation of your own. Under `--lora`, it reads the frozen
+        weights of `--init` again.
 
         Args:
             dataset: The data set that the run trained on. Only a run of format 1 or 2, or a dry
@@ -93,16 +106,14 @@ class SavedRun:
         config = resolve(Config(**self.config))
         if isinstance(dataset, Dataset):
             _warn_of_other_holdout(config, dataset)
-        if sample := self._about.get("input"):
-            shape, classes = tuple(sample["shape"]), len(self._about["class_names"])
-            scaling = Scaling(tuple(sample["mean"]), tuple(sample["deviation"]))
-        else:
-            dataset = self.dataset() if dataset is None else _as_read(dataset, config)
-            shape = dataset.train["x"].shape[1:]
-            classes = 2 if config.positive else len(config.classes or dataset.class_names)
-            scaling = scaling_of(config, dataset)
-        form = Form(shape, classes, self._outputs or classes)
-        return Standardized(network_of(config, form, UserCode(self._objects)), *scaling)
+        about, code = self._about, UserCode(self._objects)
+        if not about.get("input"):
+            dataset = self.dataset() if dataset is None else _as_read(dataset, config, code)
+            names = TWO_CLASSES if config.positive else config.classes or dataset.class_names
+            sample = describe_input(dataset, scaling_of(config, dataset))
+            about = {"input": sample, "class_names": names}
+        form = recorded_form(about, self._outputs)
+        return stored_model(config, form, about["input"], self._checksums, code)
 
     @naming_arguments()
     def client_variables(self, client: int | str, dataset: Dataset | None = None) -> Variables:
@@ -127,7 +138,7 @@ class SavedRun:
         config, code = resolve(run.config), UserCode(self._objects)
 
         def data() -> Dataset:
-            return load_data(config, code) if dataset is None else _as_read(dataset, config)
+            return load_data(config, code) if dataset is None else _as_read(dataset, config, code)
 
         return read_client_model(run, number, self.round, code, data).variables
 
@@ -204,6 +215,7 @@ def load_run(folder: str | os.PathLike[str], *, round: int | None = None) -> Sav
         folder=run.folder,
         _outputs=run.saved.outputs,
         _about=run.saved.about,
+        _checksums=run.saved.checksums,
     )
 
 
@@ -235,11 +247,11 @@ def with_objects(run: SavedRun, objects: dict[str, Any]) -> SavedRun:
     return run
 
 
-def _as_read(dataset: Any, config: Config) -> Dataset:
+def _as_read(dataset: Any, config: Config, code: UserCode) -> Dataset:
     """Returns data that Python passes, in the form in which the run read it."""
     if isinstance(dataset, Dataset):
         return as_dataset(dataset, lambda news: None)
-    return read_dataset(as_held(dataset), lambda news: None, **reading_of(config))
+    return read_as_run(config, as_held(dataset), code)
 
 
 def _warn_of_other_holdout(config: Config, dataset: Dataset) -> None:

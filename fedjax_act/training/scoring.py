@@ -147,8 +147,8 @@ class Scoring:
         values, test = self.of_clients(purpose), self.client_tests[purpose]
         if test.mix is None or purpose in self.tested.clients:
             return values
-        labels = self.dataset.splits[test.split]["y"]
-        classes = Groups(labels, np.ones(len(labels)), len(self.dataset.class_names))
+        labels = self.dataset.strata(test.split)
+        classes = Groups(labels, np.ones(len(labels)), self.dataset.count_strata())
         for name, metric in metrics_of(self.task).items():
             if metric.is_plain_mean:
                 by_class = classes.means(self.tested.server[test.split][name])

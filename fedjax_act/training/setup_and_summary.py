@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedjax_act.config.config import Config
+from fedjax_act.config.form import form_of
 from fedjax_act.config.parts.data import Scaling
 from fedjax_act.config.parts.privacy import describe_account
 from fedjax_act.data.dataset import Dataset
@@ -103,11 +104,15 @@ def describe_input(dataset: Dataset, scaling: Scaling) -> dict[str, Any]:
     """Returns a sample's form and scale. The network gets `(x / divisor - mean) / deviation`."""
     samples = dataset.train["x"]
     encoding = {} if dataset.encoding is None else {"encoding": dataset.encoding.describe()}
+    target = {"target": scaling.target} if scaling.target else {}
     return {
         "shape": samples.shape[1:],
         "dtype": samples.dtype.name,
-        "divisor": 1 if dataset.has_features else 255,
-        **scaling._asdict(),
+        "divisor": 255 if samples.ndim > 2 else 1,
+        "mean": scaling.mean,
+        "deviation": scaling.deviation,
+        **form_of(dataset).described(),
+        **target,
         **encoding,
     }
 

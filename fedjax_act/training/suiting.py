@@ -11,8 +11,10 @@ from fedjax_act.config.presets import INIT_OPTIONS, amend
 from fedjax_act.config.settle import FOLLOWERS
 from fedjax_act.config.user_code import UserCode, blamed_on, is_reference
 from fedjax_act.data.dataset import Dataset
+from fedjax_act.data.strata import TOKENS
 from fedjax_act.errors import InputError
 from fedjax_act.nn.models.registry import MODELS
+from fedjax_act.storage.bert_weights import check_architecture
 from fedjax_act.storage.weights import read_weights
 
 # Within each pair, the same weights give the same function. Only training differs.
@@ -33,16 +35,23 @@ def suited(
     changes = {}
     if config.init and "init" in chosen:
         with blamed_on("--init", config.init):
+            if config.model == "bert" or (dataset.tokenizer and "model" not in chosen):
+                check_architecture(config.init)
             changes = _from_weights(config, chosen, code)
         if news := [f"{flag_of(n)} {v}" for n, v in changes.items() if v != getattr(config, n)]:
             notify(f"--init {config.init} brings its own {', '.join(news)}.")
-    if dataset.has_features and config.model in MODELS and "model" not in (*chosen, *changes):
-        changes["model"] = "mlp"
+    if config.model in MODELS and "model" not in (*chosen, *changes):
+        if dataset.has_features:
+            changes["model"] = "mlp"
+        elif dataset.tokenizer and not MODELS[config.model].reads_text:
+            changes["model"] = "transformer"
     if changes:
         kept = {name: getattr(config, name) for name in FOLLOWERS if name in chosen}
         config = amend(config, **{"model_args": config.model_args} | kept | changes)
     if "partition" not in chosen and "client" in dataset.train:
         return replace(config, partition="natural")
+    if "partition" not in chosen and dataset.label_kind == TOKENS:
+        return replace(config, partition="iid")
     return config
 
 

@@ -10,7 +10,7 @@ import pytest
 import fedjax_act as fa
 from fedjax_act.config.assembly import resolve_parts
 from fedjax_act.config.config import Config
-from fedjax_act.config.parts.data import Form
+from fedjax_act.config.form import Form
 from fedjax_act.config.settle import resolve
 from fedjax_act.config.trials import MethodTraits
 from fedjax_act.config.user_code import UserCode

@@ -30,6 +30,7 @@ from fedjax_act.data.partitions.few_classes import check_few_classes, few_classe
 from fedjax_act.data.partitions.natural import natural_split
 from fedjax_act.data.partitions.shards import check_shards, shard_split
 from fedjax_act.data.partitions.unskewed import iid_split, quantity_split
+from fedjax_act.data.strata import TOKENS
 from fedjax_act.errors import InputError, check_choice
 from fedjax_act.federated.selection import PoissonSelection, Selection
 from fedjax_act.keys import Purpose, derive
@@ -44,6 +45,7 @@ class Partition:
         description: For titles. Options go in braces.
         even: Whether the largest client's size is the same under every seed.
         natural: Whether the data names its own clients.
+        by_label: Whether it skews the clients' labels.
         check: Gets a config and the data, and raises if no such split exists.
     """
 
@@ -51,6 +53,7 @@ class Partition:
     description: str
     even: bool = False
     natural: bool = False
+    by_label: bool = True
     check: Callable[[AllOptions, Dataset], None] = lambda config, dataset: None
 
     @property
@@ -63,7 +66,7 @@ def _natural(key: jax.Array, owners: np.ndarray, clients: int) -> Clients:
 
 
 def _enough_classes(config: AllOptions, dataset: Dataset) -> None:
-    labels = dataset.train["y"]
+    labels = dataset.strata()
     check_few_classes(labels, config.clients, config.classes_per_client, config.min_client_size)
 
 
@@ -82,7 +85,7 @@ PARTITIONS = Registry(
         "class-dirichlet": Partition(
             Entry(class_dirichlet_split, **_SKEWED), "alpha {alpha:g} by class"
         ),
-        "iid": Partition(Entry(iid_split, **_SIZED), "iid split", even=True),
+        "iid": Partition(Entry(iid_split, **_SIZED), "iid split", even=True, by_label=False),
         "classes": Partition(
             Entry(few_classes_split, classes_per_client="classes_per_client", **_SIZED),
             "{classes_per_client} classes each",
@@ -93,8 +96,12 @@ PARTITIONS = Registry(
             "{shards_per_client} shards each",
             check=_enough_for_shards,
         ),
-        "quantity": Partition(Entry(quantity_split, **_SKEWED), "sizes skewed by alpha {alpha:g}"),
-        "natural": Partition(Entry(_natural), "natural split", even=True, natural=True),
+        "quantity": Partition(
+            Entry(quantity_split, **_SKEWED), "sizes skewed by alpha {alpha:g}", by_label=False
+        ),
+        "natural": Partition(
+            Entry(_natural), "natural split", even=True, natural=True, by_label=False
+        ),
     },
 )
 
@@ -210,6 +217,12 @@ def settle_clients(config: AllOptions, dataset: Dataset, code: UserCode) -> AllO
                 "--client-column, or choose another --partition."
             )
         return replace(config, clients=int(dataset.train["client"].max()) + 1)
+    skews = PARTITIONS[config.partition].by_label and not config.method.centralized
+    if skews and dataset.label_kind == TOKENS:
+        raise InputError(
+            f"--partition={config.partition} divides samples by their label, and a piece of text "
+            "has one for each token. Use iid, quantity, or the data's own clients."
+        )
     samples, least = len(dataset.train["y"]), config.min_client_size
     if config.clients * least > samples:
         each = f" of {least} images each" if least > 1 else ""
@@ -249,7 +262,7 @@ def split_clients(config: AllOptions, dataset: Dataset, code: UserCode) -> Clien
         return code.split_file(config.partition).clients(dataset)
     partition = PARTITIONS[config.partition]
     key = derive(jax.random.key(config.seed), Purpose.PARTITION)
-    column = dataset.train["client" if partition.natural else "y"]
+    column = dataset.train["client"] if partition.natural else dataset.strata()
     clients = partition.split.build(vars(config), key, column, clients=config.clients)
     if partition.even:
         return clients

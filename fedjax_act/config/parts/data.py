@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedjax_act.config import checks
+from fedjax_act.config.form import Form
 from fedjax_act.config.options import AllOptions, Role, choice, option
+from fedjax_act.config.parts.task import labels_read_by
 from fedjax_act.config.user_code import UserCode
 from fedjax_act.data.augment import Augment, crop_and_flip
 from fedjax_act.data.dataset import Dataset
 from fedjax_act.data.sources.arrays import check_sample_shape
 from fedjax_act.data.sources.layouts import check_layout
+from fedjax_act.data.sources.reading import TEXT_OPTIONS, USUAL_VOCABULARY
 from fedjax_act.data.sources.registry import (
     NAMED_DATASETS,
     SOURCE_OPTIONS,
@@ -30,27 +33,36 @@ from fedjax_act.data.sources.stated import (
     check_input_range,
     check_positive,
 )
+from fedjax_act.data.sources.texts import PIECE_TOKENS, TEXT_TOKENS
+from fedjax_act.data.strata import NUMBERS
+from fedjax_act.data.tokenizer import BPE
 from fedjax_act.errors import InputError
 from fedjax_act.nn.models.registry import MODELS
 
 
-class Form(NamedTuple):
-    """All that a network must know of the data and the task."""
-
-    shape: tuple[int, ...]  # of one sample
-    classes: int
-    outputs: int  # how many numbers it gives for a sample
-
-
 class Scaling(NamedTuple):
-    """Each channel's mean and deviation, as `Standardized` takes them."""
+    """Each channel's mean and deviation, and both of a target's, as `Standardized` takes them."""
 
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
+    target: tuple[float, ...] = ()
 
 
 def _column(kind: str) -> Any:
     return option(None, check_column, f"A table's column of {kind}. Left out: one of a usual name.")
+
+
+def _may_learn_bpe(config: AllOptions) -> bool:
+    if config.tokenizer:
+        return config.tokenizer == BPE
+    return not config.init and config.task != "next-token"
+
+
+def _check_target_scale(flag: str, value: Any) -> tuple[float, ...]:
+    scale = checks.numbers(checks.finite)(flag, value)
+    if scale and (len(scale) != 2 or scale[1] <= 0):
+        raise InputError(f"{flag} must be a mean and a deviation above 0, not {value!r}.")
+    return scale
 
 
 def _models_scaling(config: AllOptions) -> Scaling | None:
@@ -108,6 +120,31 @@ class DataOptions:
     label_column: str | None = _column("labels")
     client_column: str | None = _column("clients")
     split_column: str | None = _column("splits")
+    text_column: str | None = _column("text")
+    tokenizer: str | None = option(
+        None,
+        checks.path,
+        "characters, bytes, bpe, a tokenizer.json or hf:REPO. Left out: that of --init, or else "
+        "characters for next tokens, and bpe for other tasks.",
+    )
+    max_tokens: int | None = option(
+        None,
+        checks.whole(),
+        f"Cut a text after so many tokens (left out, {TEXT_TOKENS}), or for next tokens, into "
+        f"pieces of so many ({PIECE_TOKENS}).",
+    )
+    vocabulary: int = option(
+        USUAL_VOCABULARY,
+        checks.whole(),
+        "The most tokens that --tokenizer=bpe learns.",
+        acts=_may_learn_bpe,
+    )
+    target_scale: tuple[float, ...] = option(
+        (),
+        _check_target_scale,
+        "MEAN DEVIATION of a regression's target, roughly. Left out: the training split's.",
+        acts=lambda config: config.task not in ("classification", "next-token"),
+    )
     classes: tuple[str, ...] = option(
         (), check_classes, "The classes' names, or their number. A private run must be told them."
     )
@@ -183,7 +220,7 @@ def check_data_options(config: DataOptions) -> None:
 
 
 def reading_of(config: AllOptions) -> dict[str, Any]:
-    """Returns the options that, with `dataset`, decide the data."""
+    """Returns the options that, with `dataset` and `task`, decide the data."""
     names = (*SOURCE_OPTIONS, "image_size", "classes", "positive", "input_range", "lenient")
     holdout_seed = 0 if config.dataset in NAMED_DATASETS else config.holdout_seed
     if holdout_seed is None and config.has_split_file:  # It may list only one draw's training rows.
@@ -193,6 +230,7 @@ def reading_of(config: AllOptions) -> dict[str, Any]:
         "private": config.reads_privately,
         "holdout_seed": config.seed if holdout_seed is None else holdout_seed,
         "follows_seed": holdout_seed is None,
+        "init": config.init if "tokenizer" in config.source.options else None,
     }
 
 
@@ -201,15 +239,23 @@ def data_identity(config: AllOptions) -> tuple[Any, ...]:
 
     Until `settle_holdout` has seen that a user's data has a test split, each seed has its own key.
     """
-    return config.dataset, *reading_of(config).values()
+    return config.dataset, config.task, *reading_of(config).values()
 
 
 def load_data(
     config: AllOptions, code: UserCode | None = None, notify: Callable[[str], None] = lambda _: None
 ) -> Dataset:
     """Reads the data that `config` names. Data that Python passed is among `code`'s objects."""
-    objects = {} if code is None else code.objects
-    return read_dataset(objects.get(config.dataset, config.dataset), notify, **reading_of(config))
+    code = code or UserCode()
+    return read_as_run(config, code.objects.get(config.dataset, config.dataset), code, notify)
+
+
+def read_as_run(
+    config: AllOptions, source: Any, code: UserCode, notify: Callable[[str], None] = lambda _: None
+) -> Dataset:
+    """Reads what `read_dataset` takes, as a run with these options does."""
+    labels = labels_read_by(config.task, code)
+    return read_dataset(source, notify, labels=labels, **reading_of(config))
 
 
 def settle_holdout(config: AllOptions, dataset: Dataset) -> AllOptions:
@@ -219,9 +265,18 @@ def settle_holdout(config: AllOptions, dataset: Dataset) -> AllOptions:
     return replace(config, holdout_seed=dataset.holdout_seed)
 
 
-def settle_data(config: AllOptions, shape: tuple[int, ...]) -> AllOptions:
-    """Refuses an augmentation or a scaling that samples of this shape cannot have."""
-    *sides, channels = shape
+def settle_data(config: AllOptions, form: Form) -> AllOptions:
+    """Refuses an augmentation or a scaling that samples of this form cannot have."""
+    if form.labels == NUMBERS and config.reads_privately and not config.target_scale:
+        raise InputError(
+            "A private run may not measure its targets, since their mean and deviation are "
+            "exported. Give --target-scale MEAN DEVIATION, from what you know of them."
+        )
+    if form.vocabulary:
+        return replace(config, crop_padding=0, flip=False, standardize=False)
+    # What only text has is set back, so that the run says that it had no effect.
+    config = replace(config, **{name: getattr(DataOptions, name) for name in TEXT_OPTIONS})
+    *sides, channels = form.shape
     if config.standardize and config.input_mean:
         is_grey = bool(sides) and channels == 1  # It is taken as equal channels.
         if len(config.input_mean) not in (1, channels) and not is_grey:
@@ -252,7 +307,17 @@ def resolve_augmentation(config: DataOptions, form: Form) -> Augment | None:
 
 
 def scaling_of(config: AllOptions, dataset: Dataset) -> Scaling:
-    """Returns what standardises the samples. It may cost a pass over the data."""
+    """Returns what standardises the samples and any targets. It may cost a pass over the data."""
+    scaling = Scaling((), ()) if dataset.tokenizer else _scaling_of_samples(config, dataset)
+    if dataset.label_kind != NUMBERS:
+        return scaling
+    if config.target_scale:
+        return scaling._replace(target=config.target_scale)
+    targets = dataset.train["y"].astype(float)
+    return scaling._replace(target=(float(targets.mean()), float(targets.std()) or 1.0))
+
+
+def _scaling_of_samples(config: AllOptions, dataset: Dataset) -> Scaling:
     if not config.standardize:
         return Scaling((0.0,), (1.0,))
     if config.input_mean:
@@ -276,7 +341,7 @@ def _sparing_categories(scaling: Scaling, dataset: Dataset) -> Scaling:
         return scaling
     is_number = dataset.encoding.is_number
     spared = np.array([[0.0], [1.0]]).repeat(len(is_number), axis=1)
-    given = np.array(scaling)  # It may be for each feature, for each number, or one for all.
+    given = np.array(scaling[:2])  # It may be for each feature, for each number, or one for all.
     spared[:, is_number] = given[:, is_number] if given.shape == spared.shape else given
     return Scaling(*map(tuple, spared.tolist()))
 

@@ -14,13 +14,14 @@ from flax import nnx
 
 from fedjax_act.config import checks
 from fedjax_act.config.arguments import Arguments, check_arguments, check_taken, parameters_of
+from fedjax_act.config.form import Form
 from fedjax_act.config.options import AllOptions, Role, Values, choice, choice_or_own, option
-from fedjax_act.config.parts.data import Form
 from fedjax_act.config.parts.norm import build_norm
 from fedjax_act.config.user_code import UserCode
+from fedjax_act.data.strata import TOKENS
 from fedjax_act.errors import InputError
 from fedjax_act.nn.activations import ACTIVATIONS, Activation
-from fedjax_act.nn.models.registry import MODELS, has_hidden_layers
+from fedjax_act.nn.models.registry import MODELS, can_choose
 from fedjax_act.nn.models.resnet import ResNet
 from fedjax_act.nn.modes import mode_values
 from fedjax_act.nn.nnx import FromNNX, as_linen
@@ -36,6 +37,14 @@ _SPELLINGS = {
     "norm": ("norm",),
     "width": ("width",),
     "dtype": ("dtype",),
+    "vocabulary": ("vocabulary", "vocab_size"),
+    "each_token": ("each_token",),
+}
+_SOURCES = {
+    "classes": "the data",
+    "dtype": "--precision",
+    "vocabulary": "the tokeniser",
+    "each_token": "--task",
 }
 
 
@@ -43,8 +52,8 @@ def _is_resnet(config: AllOptions) -> bool:
     return config.model in MODELS and issubclass(MODELS[config.model].family, ResNet)
 
 
-def _has_hidden_layers(config: AllOptions) -> bool:
-    return has_hidden_layers(config.model)
+def _takes_act(config: AllOptions) -> bool:
+    return can_choose("act", config.model)
 
 
 def _usual_width(config: AllOptions) -> int | None:
@@ -55,7 +64,7 @@ def _usual_width(config: AllOptions) -> int | None:
 class ModelOptions:
     HEADING = "Model"
 
-    act: str = choice_or_own("relu", ACTIVATIONS, "The activation", acts=_has_hidden_layers)
+    act: str = choice_or_own("relu", ACTIVATIONS, "The activation", acts=_takes_act)
     model: str = choice_or_own("convnet4", MODELS, "The network")
     model_args: Arguments = option(
         Arguments(), check_arguments, "Further arguments of the model, as NAME=VALUE."
@@ -64,14 +73,14 @@ class ModelOptions:
         None,
         checks.whole(),
         "The number of filters or units in the first layer. Left out: the model's own.",
-        acts=_has_hidden_layers,
+        acts=lambda config: can_choose("width", config.model),
         follows=_usual_width,
     )
     gelu: str = choice(
         "tanh",
         ("tanh", "erf"),
         "GeLU's form",
-        acts=lambda config: config.act == "gelu" and _has_hidden_layers(config),
+        acts=lambda config: config.act == "gelu" and _takes_act(config),
     )
     resnet_act: str = choice(
         "everywhere",
@@ -117,9 +126,11 @@ def resolve_model(config: AllOptions, form: Form, code: UserCode) -> Model:
         }
         if config.width is not None:
             offered["width"] = config.width
+        if form.vocabulary:
+            offered |= {"vocabulary": form.vocabulary, "each_token": form.labels == TOKENS}
         return factory(offered)
 
-    return Model(build, may_mix_samples=not is_built_in)
+    return Model(build, may_mix_samples=not is_built_in or form.vocabulary > 0)
 
 
 def resolve_activation(config: ModelOptions, code: UserCode) -> Activation:
@@ -133,9 +144,21 @@ def resolve_activation(config: ModelOptions, code: UserCode) -> Activation:
     return found
 
 
-def check_samples_fit(config: AllOptions, shape: tuple[int, ...]) -> None:
+def check_samples_fit(config: AllOptions, form: Form) -> None:
     """Refuses samples that a built-in model cannot take."""
-    side = MODELS[config.model].smallest_side if config.model in MODELS else 0
+    if config.model not in MODELS:
+        return
+    shape, side = form.shape, MODELS[config.model].smallest_side
+    if form.vocabulary and not MODELS[config.model].reads_text:
+        raise InputError(
+            f"{config.dataset} holds text, which --model={config.model} cannot read. Use "
+            "--model=transformer, lstm or bert."
+        )
+    if MODELS[config.model].reads_text and not form.vocabulary:
+        raise InputError(
+            f"--model={config.model} reads text, and {config.dataset} has none. Name a table's "
+            "--text-column, or choose another model."
+        )
     if side and len(shape) == 1:
         raise InputError(
             f"--model={config.model} needs images, and {config.dataset} has rows of "
@@ -214,7 +237,7 @@ def _check_arguments(
     for ours, names in _SPELLINGS.items():
         for name in names:
             if name in config.model_args and name in offered:
-                source = {"classes": "the data", "dtype": "--precision"}.get(ours, f"--{ours}")
+                source = _SOURCES.get(ours, f"--{ours}")
                 raise InputError(
                     f"--model-args: {config.model} gets {name} from {source}. Leave it out here."
                 )

@@ -12,7 +12,7 @@ from fedjax_act.config.options import AllOptions, Role, Values, choice, option
 from fedjax_act.errors import InputError
 from fedjax_act.federated.constraints import Constraints, decayed_ascent
 from fedjax_act.federated.state import State, on_models
-from fedjax_act.nn.models.registry import MODELS, has_hidden_layers
+from fedjax_act.nn.models.registry import MODELS, can_choose
 from fedjax_act.nn.norms import NORMS, Norm
 from fedjax_act.nn.population import FORMS, NOISE_DRAWS, NOISE_MODES, NOISES, PopulationNorm
 from fedjax_act.trees import PyTree
@@ -43,7 +43,7 @@ class NormOptions:
         None,
         NORMS,
         "The normalisation, in place of the model's own",
-        acts=lambda config: has_hidden_layers(config.model),
+        acts=lambda config: can_choose("norm", config.model),
         follows=lambda config: MODELS[config.model].own_norm if config.model in MODELS else None,
     )
     gn_groups: int = option(

@@ -23,6 +23,7 @@ from fedjax_act.config.parts.task import TaskOptions
 from fedjax_act.config.parts.uploads import NONE
 from fedjax_act.config.registry import Entry, Registry
 from fedjax_act.config.user_code import UserCode, is_reference
+from fedjax_act.data.strata import CLASSES, NUMBERS, TOKENS, LabelKind
 from fedjax_act.errors import InputError, check_choice
 from fedjax_act.federated.aggregation import AGGREGATIONS
 from fedjax_act.federated.algorithms.apfl import APFL
@@ -30,6 +31,7 @@ from fedjax_act.federated.algorithms.ditto import Ditto
 from fedjax_act.federated.algorithms.fedbabu import FedBABU
 from fedjax_act.federated.algorithms.fedbn import FedBN
 from fedjax_act.federated.algorithms.feddyn import FedDyn
+from fedjax_act.federated.algorithms.fedex_lora import FedExLoRA
 from fedjax_act.federated.algorithms.fedexp import FedExP
 from fedjax_act.federated.algorithms.fedlc import FedLC
 from fedjax_act.federated.algorithms.fednova import FedNova
@@ -38,7 +40,9 @@ from fedjax_act.federated.algorithms.fedper import FedPer
 from fedjax_act.federated.algorithms.fedproto import FedProto
 from fedjax_act.federated.algorithms.fedprox import FedProx
 from fedjax_act.federated.algorithms.fedrep import FedRep
+from fedjax_act.federated.algorithms.fedsa_lora import FedSALoRA
 from fedjax_act.federated.algorithms.fedsam import FedSAM
+from fedjax_act.federated.algorithms.ffa_lora import FFALoRA
 from fedjax_act.federated.algorithms.lgfedavg import LGFedAvg
 from fedjax_act.federated.algorithms.local import Local
 from fedjax_act.federated.algorithms.moon import MOON
@@ -47,7 +51,7 @@ from fedjax_act.federated.algorithms.pfedme import PFedMe
 from fedjax_act.federated.algorithms.qfedavg import QFedAvg
 from fedjax_act.federated.algorithms.scaffold import Scaffold
 from fedjax_act.federated.rule import Rule
-from fedjax_act.nn.models.registry import MODELS, has_hidden_layers
+from fedjax_act.nn.models.registry import MODELS, can_choose
 from fedjax_act.nn.population import except_population
 
 _FORWARD = 1 / 3  # the share of a step's work that is its forward pass
@@ -64,6 +68,8 @@ class Method:
         server_lr: The default of `--server-lr`.
         fine_tune_epochs: The default of `--fine-tune-epochs`.
         centralized: Whether one client holds all the data.
+        keeps_residual: Whether LoRA's variables have a residual for each adapted layer.
+        labels: The kinds of labels that it can learn from.
         protocol: Gets a preset, and gives the options that this method changes in it.
         work: Gets a config, and gives a round's work as a multiple of FedAvg's, for estimates.
         check: Gets a config, and raises if the method cannot work under it.
@@ -74,6 +80,8 @@ class Method:
     server_lr: float = 1.0
     fine_tune_epochs: int = 0
     centralized: bool = False
+    keeps_residual: bool = False
+    labels: tuple[LabelKind, ...] = (CLASSES, NUMBERS, TOKENS)
     protocol: Callable[[AllOptions], dict[str, Any]] = lambda preset: {}
     work: Callable[[AllOptions], float] = lambda config: 1
     check: Callable[[AllOptions], None] = lambda config: None
@@ -127,10 +135,11 @@ def _whole_server_step(preset: AllOptions) -> dict[str, Any]:
 def _needs_a_norm(config: AllOptions) -> None:
     problem = (
         f"--algorithm={config.algorithm} keeps the normalisation layers on the clients, and "
-        f"{config.model} has none."
+        f"{config.model} has none{' to choose' if config.model == 'bert' else ''}."
     )
-    if not has_hidden_layers(config.model):
-        raise InputError(f"{problem} Use --model=mlp with --norm=bn.")
+    if not can_choose("norm", config.model):
+        other = "transformer" if MODELS[config.model].reads_text else "mlp with --norm=bn"
+        raise InputError(f"{problem} Use --model={other}.")
     # A user's model may have layers of its own, which FedBN looks for itself.
     if config.norm == "none" and config.model in MODELS:
         raise InputError(f"{problem} Add one, such as --norm=bn.")
@@ -162,6 +171,26 @@ def _sends_prototypes(config: AllOptions) -> None:
     if config.is_private:
         raise InputError(
             f"--algorithm=fedproto cannot be private. {FedProto.unsupported['privacy']}"
+        )
+
+
+def _needs_adapters(config: AllOptions) -> None:
+    if not config.lora:
+        raise InputError(
+            f"--algorithm={config.algorithm} needs adapters. Add --lora=8, their rank."
+        )
+
+
+def _can_be_exact(config: AllOptions) -> None:
+    _needs_adapters(config)
+    if config.is_private:
+        raise InputError(
+            f"--algorithm=fedex-lora cannot be private. {FedExLoRA.unsupported['privacy']}"
+        )
+    if config.server_lr not in (None, 1) or config.freeze or config.aggregation == "population":
+        raise InputError(
+            "--algorithm=fedex-lora gives the server the exact mean of its clients' models. Leave "
+            "out --server-lr, --freeze and --aggregation=population."
         )
 
 
@@ -200,7 +229,9 @@ ALGORITHMS = Registry(
         "fedper": Method(Entry(FedPer, upload_personal="upload_personal")),
         "fedexp": Method(Entry(FedExP), protocol=_whole_server_step),
         "qfedavg": Method(Entry(QFedAvg)),
-        "moon": Method(Entry(MOON), work=lambda config: 1 + 2 * _FORWARD),
+        "moon": Method(
+            Entry(MOON), work=lambda config: 1 + 2 * _FORWARD, labels=(CLASSES, NUMBERS)
+        ),
         "local": Method(Entry(Local)),
         "ditto": Method(Entry(Ditto), work=_dittos_work),
         "fedrep": Method(Entry(FedRep, upload_personal="upload_personal"), work=_fedreps_work),
@@ -209,7 +240,14 @@ ALGORITHMS = Registry(
         "perfedavg": Method(Entry(PerFedAvg), work=lambda config: 2),
         "apfl": Method(Entry(APFL), work=lambda config: 2),
         "lgfedavg": Method(Entry(LGFedAvg, upload_personal="upload_personal")),
-        "fedproto": Method(Entry(FedProto), check=_sends_prototypes),
+        "fedproto": Method(Entry(FedProto), check=_sends_prototypes, labels=(CLASSES,)),
+        "ffa-lora": Method(Entry(FFALoRA), check=_needs_adapters),
+        "fedex-lora": Method(
+            Entry(FedExLoRA), keeps_residual=True, check=_can_be_exact, protocol=_whole_server_step
+        ),
+        "fedsa-lora": Method(
+            Entry(FedSALoRA, upload_personal="upload_personal"), check=_needs_adapters
+        ),
     },
 )
 _USERS = Method()  # A user's rule has all else in common with FedAvg.

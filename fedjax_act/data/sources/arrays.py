@@ -12,6 +12,7 @@ from fedjax_act.data.sources import pixels
 from fedjax_act.data.sources.reading import Reader, Reading
 from fedjax_act.data.sources.scales import choose_ranges, extremes, sample_of
 from fedjax_act.data.sources.square_rows import are_images, fills_a_square
+from fedjax_act.data.strata import CLASSES, LabelKind
 from fedjax_act.errors import InputError
 
 _LIKELIHOOD_OF_CHANNELS = {1: 2, 3: 2, 2: 1, 4: 1}
@@ -152,8 +153,14 @@ def _channels_last(name: str, images: np.ndarray) -> np.ndarray:
     return images.transpose(0, 2, 3, 1) if if_first > if_last else images
 
 
-def read_labels(name: str, labels: np.ndarray, count: int) -> np.ndarray:
-    """Returns `count` integers or texts, from those, from floats or from one-hot rows."""
+def read_labels(name: str, labels: np.ndarray, count: int, kind: LabelKind) -> np.ndarray:
+    """Returns `count` labels. Classes are integers or texts, from those, floats or one-hot rows."""
+    if kind != CLASSES:
+        return (
+            _one_each(name, labels, count)
+            if labels.dtype.kind == "f"
+            else read_names(name, labels, count)
+        )
     if labels.ndim == 2 and len(labels) == count and labels.shape[1] > 1:
         is_hot = labels == 1
         is_one_hot = (is_hot.sum(1) == 1) & (is_hot | (labels == 0)).all(1)
@@ -171,11 +178,7 @@ def read_labels(name: str, labels: np.ndarray, count: int) -> np.ndarray:
 
 def read_names(name: str, values: np.ndarray, count: int) -> np.ndarray:
     """Returns `count` integers or texts, from a flat array, a row or a column."""
-    if values.shape not in ((count,), (count, 1), (1, count)):
-        raise InputError(
-            f"{name} has shape {values.shape}. It needs a value for each of the {count} samples."
-        )
-    values = values.reshape(count)
+    values = _one_each(name, values, count)
     if values.dtype.kind in "SU":
         return as_text(values)
     if values.dtype.kind not in "biuf":
@@ -186,6 +189,14 @@ def read_names(name: str, values: np.ndarray, count: int) -> np.ndarray:
         row = np.argmax(whole != values)
         raise InputError(f"{name}[{row}] is {values[row]}. Save it as integers or text.")
     return whole
+
+
+def _one_each(name: str, values: np.ndarray, count: int) -> np.ndarray:
+    if values.shape not in ((count,), (count, 1), (1, count)):
+        raise InputError(
+            f"{name} has shape {values.shape}. It needs a value for each of the {count} samples."
+        )
+    return values.reshape(count)
 
 
 def as_text(values: np.ndarray) -> np.ndarray:

@@ -24,14 +24,22 @@ from fedjax_act.data.sources.positive import TWO_CLASSES, are_positive, merged_c
 from fedjax_act.data.sources.reading import Reader, Reading
 from fedjax_act.data.sources.scales import check_one_scale
 from fedjax_act.data.sources.splits import TEST, TRAIN, VALIDATION
+from fedjax_act.data.sources.targets import as_targets
+from fedjax_act.data.strata import CLASSES, NUMBERS, TOKENS, strata_of
+from fedjax_act.data.tokenizer import Tokenizer
 from fedjax_act.errors import InputError
+
+NEEDS_TEXT = (
+    "it holds no text, whose next tokens the task could predict. Give a table with a column of "
+    "text, or one of LEAF's sets."
+)
 
 
 @dataclass(frozen=True)
 class RawSplit:
     """Holds one split as its source has it, before its samples are read."""
 
-    labels: np.ndarray  # integers or text
+    labels: np.ndarray  # integers or text; a regression's floats; or rows of tokens
     read: Reader
     where: Where
     clients: np.ndarray | None = None  # integers or text
@@ -45,6 +53,7 @@ def assemble(
     from_folders: bool = False,
     typed_clients: bool = True,
     encoding: Encoding | None = None,
+    tokenizer: Tokenizer | None = None,
 ) -> Dataset:
     """Checks and numbers the labels and clients, holds a test split out if need be, and reads.
 
@@ -55,8 +64,12 @@ def assemble(
         from_folders: Whether the labels are folders' names, which are never measurements.
         typed_clients: Whether a person may have typed the clients' names.
         encoding: That of a table, whose samples are read as its codes.
+        tokenizer: That of texts, whose samples are read as its tokens.
     """
-    labels, class_names = _number_classes(raw, class_names, reading, from_folders)
+    if reading.labels == CLASSES:
+        labels, class_names = _number_classes(raw, class_names, reading, from_folders)
+    else:
+        labels, class_names = _read_other_labels(raw, reading, tokenizer is not None), ()
 
     # Each split of the result is some rows of a raw split.
     rows_of = {role: (role, np.arange(len(own))) for role, own in labels.items()}
@@ -71,7 +84,7 @@ def assemble(
     for role, (origin, rows) in rows_of.items():
         owners = clients[origin][rows] if origin in clients else None
         splits[role] = split(raw[origin].read(rows), labels[origin][rows], owners)
-        if origin != TRAIN and not reading.private:
+        if origin != TRAIN and not (reading.private or tokenizer):
             ours, theirs = (_measurements(splits[each]["x"], encoding) for each in (TRAIN, role))
             check_one_scale(ours, theirs, role, reading)
     for role, word in ((TRAIN, "training"), (TEST, "test")):
@@ -88,10 +101,25 @@ def assemble(
         in_train=None if held is None else ~held,
         holdout_seed=0 if held is None else reading.holdout_seed,
         encoding=encoding,
+        tokenizer=tokenizer,
     )
     if dataset.held_out and reading.follows_seed:
         return replace(dataset, source_checksum=checksum_before_holdout(dataset))
     return dataset
+
+
+def _read_other_labels(
+    raw: dict[str, RawSplit], reading: Reading, has_text: bool
+) -> dict[str, np.ndarray]:
+    """Returns each split's numbers or next tokens."""
+    if reading.labels == TOKENS:
+        if not has_text:
+            raise InputError(NEEDS_TEXT)
+        return {role: own.labels for role, own in raw.items()}
+    targets = {role: as_targets(own.labels, own.where) for role, own in raw.items()}
+    if not (reading.private or np.ptp(targets[TRAIN])):
+        raise InputError(f"every label is {targets[TRAIN][0]:g}, so there is nothing to predict.")
+    return targets
 
 
 def _number_classes(
@@ -180,8 +208,9 @@ def _hold_out(labels: np.ndarray, clients: np.ndarray | None, reading: Reading) 
         held = drawn_rows(owners, TEST, seed=reading.holdout_seed)
         how = "about a fifth, by a lottery"
     else:
-        held = held_out_rows(labels, clients, seed=reading.holdout_seed)
-        how = "a fifth of each class"
+        held = held_out_rows(strata_of(labels), clients, seed=reading.holdout_seed)
+        among = {CLASSES: "each class", NUMBERS: "each range of targets", TOKENS: "the pieces"}
+        how = f"a fifth of {among[reading.labels]}"
     if reading.follows_seed:
         how += ", which the run's seed draws"
     reading.note(

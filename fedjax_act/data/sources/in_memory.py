@@ -103,7 +103,7 @@ def _digest(arrays: dict[str, np.ndarray]) -> str:
 def _by_name(given: Any) -> Mapping[Any, Any]:
     match given:
         case Dataset():
-            arrays: dict[str, Any] = {"class_names": given.class_names}
+            arrays: dict[str, Any] = {"class_names": given.class_names} if given.class_names else {}
             for role, split in given.splits.items():
                 for name, array in split.items():
                     arrays[f"client_id_{role}" if name == "client" else f"{name}_{role}"] = array
@@ -124,6 +124,8 @@ def _is_ready(given: Any) -> bool:
     """Tells whether it is a `Dataset` as `load_dataset` gives them. One made by hand may not be."""
     if not isinstance(given, Dataset):
         return False
+    if given.tokenizer is not None:  # Only `load_dataset` makes those.
+        return True
     for split in given.splits.values():
         x, y = split.get("x"), split.get("y")
         if not (isinstance(x, np.ndarray) and isinstance(y, np.ndarray) and x.size):
@@ -132,9 +134,11 @@ def _is_ready(given: Any) -> bool:
         are_features = x.dtype == np.float32 and x.ndim == 2 and np.isfinite(x).all()
         if not (are_images or are_features) or x.shape[1:] != given.train["x"].shape[1:]:
             return False
-        columns = [array for array in split.values() if array is not x]
+        are_numbers = not given.class_names and y.dtype == np.float32 and y.shape == (len(x),)
+        columns = [split[name] for name in split.keys() - ({"x", "y"} if are_numbers else {"x"})]
         if not all(array.dtype.kind == "i" and array.shape == (len(x),) for array in columns):
             return False
-        if y.min() < 0 or y.max() >= len(given.class_names):
+        are_known = np.isfinite(y) if are_numbers else (y >= 0) & (y < len(given.class_names))
+        if not are_known.all():
             return False
     return True

@@ -45,7 +45,8 @@ def check_labels(labels: Tally, reading: Reading, *, named: bool, from_folders: 
             reading.refuse_unless_lenient(
                 f"{labels.where(measured[0])} has the label {measured[0]}. The {len(present):,} "
                 f"different labels, such as {some(measured)}, look like measurements, and a "
-                f"classifier needs classes. Group them into classes, or give other labels. {hint}"
+                "classifier needs classes. To predict them, give --task=regression. Or group them "
+                f"into classes. {hint}"
             )
     _check_one_kind(labels)
     samples = labels.counts.total()
@@ -54,7 +55,8 @@ def check_labels(labels: Tally, reading: Reading, *, named: bool, from_folders: 
     if samples >= _FEWEST_TO_JUDGE and len(present) > 0.75 * samples:
         raise InputError(
             f"its {samples:,} samples have {len(present):,} different labels, such as "
-            f"{some(present[:3])}, so those look like ids. Give each sample its class. {hint}"
+            f"{some(present[:3])}, so those look like ids. Give each sample its class, or if "
+            f"they are measurements, give --task=regression. {hint}"
         )
     for label, reason, is_certain in _faults(labels, named):
         if is_certain or not reading.lenient:

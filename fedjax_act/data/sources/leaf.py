@@ -4,25 +4,27 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedjax_act.data.dataset import Dataset
 from fedjax_act.data.memory import allocate_samples
-from fedjax_act.data.sources import arrays
+from fedjax_act.data.sources import arrays, leaf_texts
 from fedjax_act.data.sources.assemble import RawSplit, assemble
 from fedjax_act.data.sources.image_files import ImageFile, file_readers
 from fedjax_act.data.sources.labels import natural_order
 from fedjax_act.data.sources.reading import Reading
 from fedjax_act.data.sources.splits import TRAIN, choose_splits, role_of
+from fedjax_act.data.sources.texts import RawTexts, assemble_texts
+from fedjax_act.data.strata import TOKENS
 from fedjax_act.errors import InputError
 
 _KEYS = (b'"users"', b'"num_samples"', b'"user_data"', b'"hierarchies"')
 
 
 class _Samples(NamedTuple):
-    x: np.ndarray
+    x: np.ndarray  # floats, the names of images, or texts as objects
     y: np.ndarray
     users: np.ndarray
 
@@ -47,9 +49,15 @@ def find_leaf_files(root: Path) -> dict[str, list[Path]]:
 
 
 def load_leaf(files: dict[str, list[Path]], reading: Reading) -> Dataset:
-    splits = {name: _read_split(name, own) for name, own in files.items()}
+    splits = {name: _read_split(name, own, reading) for name, own in files.items()}
     chosen = choose_splits({name: own.y for name, own in splits.items()}, reading, has_clients=True)
     samples = {name: splits[name].x for name in chosen.values()}
+    if samples[chosen[TRAIN]].dtype.hasobject:
+        used = {role: splits[name] for role, name in chosen.items()}
+        texts = {
+            r: RawTexts(own.x.tolist(), own.y, own.where, own.users) for r, own in used.items()
+        }
+        return assemble_texts(texts, reading, typed_clients=False)
     if samples[chosen[TRAIN]].dtype.kind == "U":
         base = files[chosen[TRAIN]][0].parents[1]
         images = {name: _image_files(base, x) for name, x in samples.items()}
@@ -75,12 +83,12 @@ def _leaf_files_in(folder: Path) -> list[Path]:
     return sorted(files, key=lambda file: natural_order(file.name))
 
 
-def _read_split(name: str, files: list[Path]) -> _Samples:
+def _read_split(name: str, files: list[Path], reading: Reading) -> _Samples:
     by_file = []
     for file in files:
         try:
             # Joining a file's users at once moves their samples out of the memory, if need be.
-            if users := list(_read_users(file)):
+            if users := list(_read_users(file, reading)):
                 by_file.append(_joined(users))
         except (ValueError, LookupError, TypeError, RecursionError) as error:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
@@ -90,22 +98,40 @@ def _read_split(name: str, files: list[Path]) -> _Samples:
     return _joined(by_file)
 
 
-def _read_users(file: Path) -> Iterator[_Samples]:
+def _read_users(file: Path, reading: Reading) -> Iterator[_Samples]:
     content = json.loads(file.read_bytes())
     counts = content.get("num_samples")
     for place, user in enumerate(map(str, content["users"])):
         data = content["user_data"][user]
+        if data["x"] and leaf_texts.holds_texts(data["x"]):
+            # Their `num_samples` goes unchecked, since LEAF miscounts the windows of a test.
+            yield _read_texts(user, data["x"], data["y"], reading)
+            continue
         x = np.array(data["x"])
         if counts is not None and counts[place] != len(x):
             raise InputError(f"{user} has {len(x)} x, and num_samples says {counts[place]}.")
-        y = arrays.read_labels(f"the y of {user}", np.array(data["y"]), len(x))
+        y = arrays.read_labels(f"the y of {user}", np.array(data["y"]), len(x), reading.labels)
         if not len(x):
             continue
         if x.dtype.kind in "biuf":
             x = x.astype(np.float32)
         elif not str(x.flat[0]).lower().endswith((".jpg", ".jpeg", ".png")):
-            raise InputError(f"the samples of {user} are not numbers or images. Text is not read.")
+            raise InputError(f"the samples of {user} are not numbers, images or text.")
         yield _Samples(x, y, np.full(len(x), user))
+
+
+def _read_texts(user: str, x: list[Any], y: list[Any], reading: Reading) -> _Samples:
+    are_windows = leaf_texts.are_windows(x, y)
+    if reading.labels != TOKENS and (are_windows or isinstance(y[0], dict)):
+        raise InputError("its texts are for predicting what follows. Give --task=next-token.")
+    texts = leaf_texts.joined_windows(x, y) if are_windows else list(map(leaf_texts.text_of, x))
+    if are_windows and not leaf_texts.are_in_order(x, y):
+        reading.note(f"the windows of {user} are shuffled, so its splits may share their text.")
+    if reading.labels == TOKENS:
+        labels = np.zeros(len(texts), int)
+    else:
+        labels = arrays.read_labels(f"the y of {user}", np.array(y), len(x), reading.labels)
+    return _Samples(np.array(texts, object), labels, np.full(len(texts), user))
 
 
 def _joined(pieces: list[_Samples]) -> _Samples:

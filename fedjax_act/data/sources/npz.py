@@ -57,7 +57,9 @@ def load_arrays(names: list[str], read: Callable[[str], np.ndarray], reading: Re
         samples[split] = read(x_name)
         arrays.check_samples(x_name, samples[split])
         y_name = name_of[f"y_{split}"]
-        labels[split] = arrays.read_labels(y_name, read(y_name), len(samples[split]))
+        labels[split] = arrays.read_labels(
+            y_name, read(y_name), len(samples[split]), reading.labels
+        )
     chosen = choose_splits(labels, reading, has_clients="client_id_train" in name_of)
     named_as = None
     if "feature" in x_names["train"].lower():

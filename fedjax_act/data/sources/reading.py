@@ -7,13 +7,16 @@ from typing import TypeAlias
 
 import numpy as np
 
+from fedjax_act.data.strata import CLASSES, LabelKind
 from fedjax_act.errors import InputError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".data", ".parquet")
 TABLE_OPTIONS = (
     *("sample_shape", "header", "input_columns", "categories"),
-    *("label_column", "client_column", "split_column"),
+    *("label_column", "client_column", "split_column", "text_column"),
 )
+TEXT_OPTIONS = ("tokenizer", "max_tokens", "vocabulary")
+USUAL_VOCABULARY = 4000
 FOLDER_OPTIONS = ("layout", *TABLE_OPTIONS)
 
 Notify: TypeAlias = Callable[[str], None]
@@ -26,6 +29,8 @@ class Reading:
 
     Attributes:
         source: What the messages call the data.
+        labels: What the task takes the labels for.
+        init: The source of the run's first weights, whose tokeniser suits them.
         follows_seed: Whether `holdout_seed` is a run's own seed, which other runs do not share.
         private: Whether the result's form, and each client's samples, must not depend on any other
             client's values.
@@ -43,6 +48,12 @@ class Reading:
     label_column: str | None = None
     client_column: str | None = None
     split_column: str | None = None
+    text_column: str | None = None
+    tokenizer: str | None = None
+    init: str | None = None
+    max_tokens: int | None = None
+    vocabulary: int = USUAL_VOCABULARY
+    labels: LabelKind = CLASSES
     validation: float = 0.0
     holdout_seed: int = 0
     follows_seed: bool = False

@@ -21,6 +21,8 @@ from fedjax_act.data.sources.reading import (
     FOLDER_OPTIONS,
     TABLE_OPTIONS,
     TABLE_SUFFIXES,
+    TEXT_OPTIONS,
+    USUAL_VOCABULARY,
     Notify,
     Reading,
 )
@@ -32,6 +34,7 @@ from fedjax_act.data.sources.stated import (
     check_input_range,
     check_positive,
 )
+from fedjax_act.data.strata import CLASSES, NUMBERS, TOKENS, LabelKind
 from fedjax_act.errors import (
     InputError,
     check_choice,
@@ -44,7 +47,12 @@ from fedjax_act.errors import (
 
 _TFDS = "tfds:"
 _IN_DATA_DIR = ("data_dir",)
-SOURCE_OPTIONS = ("data_dir", *FOLDER_OPTIONS)
+SOURCE_OPTIONS = ("data_dir", *FOLDER_OPTIONS, *TEXT_OPTIONS)
+LABELS_OF_TASKS: dict[str, LabelKind] = {
+    "classification": CLASSES,
+    "regression": NUMBERS,
+    "next-token": TOKENS,
+}
 
 
 @dataclass(frozen=True)
@@ -83,11 +91,11 @@ def source_of(name: str) -> Source:
     if name.startswith(PUBLIC_IN_MEMORY):
         return Source(is_public=True)
     if _is_folder(name):
-        return Source(FOLDER_OPTIONS)
+        return Source((*FOLDER_OPTIONS, *TEXT_OPTIONS))
     if name.startswith(IN_MEMORY) or name.lower().endswith(".npz"):
         return Source(("sample_shape",))
     if name.lower().endswith(TABLE_SUFFIXES):
-        return Source(TABLE_OPTIONS)
+        return Source((*TABLE_OPTIONS, *TEXT_OPTIONS))
     return Source()
 
 
@@ -114,6 +122,7 @@ def check_source(name: str, source: object) -> str:
 def load_dataset(
     source: str | os.PathLike[str] | Mapping[str, Any] | tuple[Any, Any],
     *,
+    task: str = "classification",
     data_dir: str | os.PathLike[str] | None = None,
     image_size: int | None = None,
     notify: Notify = print,
@@ -127,6 +136,10 @@ def load_dataset(
     label_column: str | int | None = None,
     client_column: str | int | None = None,
     split_column: str | int | None = None,
+    text_column: str | int | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+    max_tokens: int | None = None,
+    vocabulary: int = USUAL_VOCABULARY,
     classes: str | int | Sequence[str | float] = (),
     positive: str | float | Sequence[str | float] = (),
     input_range: str | Sequence[float] | Sequence[Sequence[float]] = (),
@@ -138,6 +151,7 @@ def load_dataset(
         source: "digits", "cifar10", "cifar100", "mnist" or "fashion_mnist"; "tfds:NAME"; the
             path of an `.npz`, `.csv`, `.data` or `.parquet`, or of a folder of images, tables or
             LEAF's files; or arrays in memory, as `run` takes them.
+        task: What the labels are for: "classification", "regression" or "next-token".
         data_dir: The folder with a named set's official files. Without it, they are downloaded
             once.
         image_size: Resizes the images to a square with this side.
@@ -156,6 +170,12 @@ def load_dataset(
         label_column: A table's column of labels, if it has no usual name.
         client_column: Its column of clients, likewise.
         split_column: Its column that says which rows train and which test, likewise.
+        text_column: Its column of text, likewise.
+        tokenizer: "characters", "bytes", "bpe", the path of a `tokenizer.json`, or "hf:REPO". By
+            default it is "characters" for next tokens, and else "bpe".
+        max_tokens: The tokens in a sample. By default, a text is cut after 128, or for next
+            tokens, into pieces of 80.
+        vocabulary: The most tokens that "bpe" learns.
         classes: The classes in their order, or their number if the labels count from 0. Any other
             label is refused.
         positive: The labels that count as 1. All others count as 0.
@@ -178,6 +198,7 @@ def load_dataset(
         "label_column": label_column,
         "client_column": client_column,
         "split_column": split_column,
+        "text_column": text_column,
     }
     dataset = read_dataset(
         given,
@@ -189,6 +210,10 @@ def load_dataset(
         holdout_seed=check_whole("holdout_seed", holdout_seed, 0),
         sample_shape=check_sample_shape("sample_shape", sample_shape) if sample_shape else None,
         header=header,
+        labels=LABELS_OF_TASKS[check_choice("task", task, LABELS_OF_TASKS)],
+        tokenizer=None if tokenizer is None else os.fspath(tokenizer),
+        max_tokens=None if max_tokens is None else check_whole("max_tokens", max_tokens),
+        vocabulary=check_whole("vocabulary", vocabulary),
         input_columns=tuple(check_column("input_columns", each) for each in inputs),
         categories=check_categories("categories", categories),
         **{name: check_column(name, own) for name, own in columns.items() if own is not None},
@@ -210,9 +235,19 @@ def read_dataset(
     reading = Reading(source=name, notify=notify, data_dir=folder, **options)
     if reading.private:  # No leniency may let a client's values decide the form.
         reading = replace(reading, lenient=False)
+    if reading.labels != CLASSES and (reading.classes or reading.positive):
+        raise InputError(
+            f"The task predicts {reading.labels}, so there are no classes. Leave --classes and "
+            "--positive out."
+        )
     if isinstance(source, Dataset | Held):
         dataset = read_held(source, reading)
     elif source in NAMED_DATASETS:
+        if reading.labels != CLASSES:
+            raise InputError(
+                f"{source} has classes, and the task predicts {reading.labels}. Give your own data "
+                "as --dataset."
+            )
         dataset = restated(_read_named(source, reading), replace(reading, sample_shape=None))
     else:
         try:

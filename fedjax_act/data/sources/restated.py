@@ -10,10 +10,16 @@ from fedjax_act.data.sources.arrays import array_readers, image_readers
 from fedjax_act.data.sources.labels import StatedClasses
 from fedjax_act.data.sources.positive import TWO_CLASSES, merged_classes
 from fedjax_act.data.sources.reading import Reading
+from fedjax_act.errors import InputError
 
 
 def restated(dataset: Dataset, reading: Reading) -> Dataset:
     """Returns the data set with the classes, shape, range and size that `reading` asks for."""
+    if dataset.label_kind != reading.labels:
+        raise InputError(
+            f"its labels are {dataset.label_kind}, and the task needs {reading.labels}. Choose "
+            "another --task, or other data."
+        )
     if reading.classes and reading.classes != dataset.class_names:
         dataset = _with_classes(dataset, StatedClasses(None, reading))
     if reading.positive:
@@ -22,7 +28,7 @@ def restated(dataset: Dataset, reading: Reading) -> Dataset:
             role: own | {"y": merged[own["y"]]} for role, own in dataset.splits.items()
         }
         dataset = replace(dataset, **two, class_names=TWO_CLASSES)
-    if not (reading.sample_shape or reading.input_range or reading.image_size):
+    if dataset.tokenizer or not (reading.sample_shape or reading.input_range or reading.image_size):
         return dataset
     samples = {f"the {role} split": own["x"] for role, own in dataset.splits.items()}
     if reading.sample_shape or dataset.has_features:

@@ -7,6 +7,7 @@ import numpy as np
 
 from fedjax_act.data.sources.labels import StatedClasses, some, value_of
 from fedjax_act.data.sources.reading import Reading
+from fedjax_act.data.strata import CLASSES
 from fedjax_act.errors import InputError
 
 TRAIN, TEST, VALIDATION = "train", "test", "validation"
@@ -58,6 +59,8 @@ def choose_splits(
         by_clients: Whether each client's own data names its splits, so that one client could be
             all of a split.
     """
+    if reading.labels != CLASSES:  # Then it matters only whether a split has any.
+        labels = {n: own if own is None else np.zeros(len(own), int) for n, own in labels.items()}
     named = {TRAIN: next(iter(labels))} if len(labels) == 1 else splits_by_role(list(labels))
     if TRAIN not in named:
         raise InputError(f"none of its splits is for training: {some(labels, 10)}. Call one train.")

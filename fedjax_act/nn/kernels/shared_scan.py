@@ -39,6 +39,9 @@ def is_worth_sharing(variables: PyTree, data: PyTree, samples: int) -> bool:
         return False
     weights = sum(np.size(leaf) for leaf in jax.tree.leaves(variables))
     inputs = sum(leaf.size // len(leaf) for leaf in jax.tree.leaves(data))
+    tokens = data.get("x") if isinstance(data, dict) else None
+    if tokens is not None and getattr(tokens, "dtype", None) == np.int32:
+        weights *= tokens.size // len(tokens)  # Each of a text's tokens meets them.
     if samples * (weights + _USES_OF_AN_INPUT * inputs) < _LEAST_WORK:
         return False
     is_debugged = any(jax.config.values[name] for name in _DEBUGGING)

@@ -19,6 +19,10 @@ _POINTED_THOUSANDS = r"^[-+]?[1-9]\d{0,2}(\.\d{3})+$"
 _GROUP_MARK = "[ '\u00a0\u2009\u202f\u2019]"  # Spaces and apostrophes only ever mark thousands.
 GROUPED = rf"[-+]?[1-9]\d{{0,2}}({_GROUP_MARK}\d{{3}}){{1,3}}(\.\d+)?"
 _GAPS = ("", "nan", "NaN", "NULL", "null", "N/A", "n/a", "#N/A", "<NA>", "?")
+_OTHER_INPUT = (
+    "choose other columns with --input-columns, or name a column that holds no numbers with "
+    "--categories"
+)
 
 
 def called(column: str) -> str:
@@ -49,6 +53,15 @@ def read_names(
     return np.array(numbers if are_whole else words)[places]
 
 
+def read_texts(table: JoinedTable, column: str, rows: np.ndarray) -> list[str]:
+    try:
+        texts = table.columns[column].take(rows).cast(pa.large_string())
+    except pa.ArrowException:
+        kind = table.columns[column].type
+        raise InputError(f"the column {column} holds {kind}, and not one text a row.") from None
+    return pc.utf8_trim_whitespace(pc.fill_null(texts, "")).to_pylist()
+
+
 def whole_or_text(name: str | int) -> int | str:
     """Returns 7 for "7" or "7.0", and any other name as it is."""
     whole = re.fullmatch(_WHOLE, str(name))
@@ -61,7 +74,7 @@ def are_gaps(table: JoinedTable, column: str, rows: np.ndarray) -> bool:
 
 
 def read_numbers(
-    table: JoinedTable, columns: Sequence[str], *, allow_gaps: bool = False
+    table: JoinedTable, columns: Sequence[str], *, allow_gaps: bool = False, fix: str = _OTHER_INPUT
 ) -> np.ndarray:
     """Returns the cells as floats, of shape [rows, columns]. A gap is NaN, or else refused."""
     has_decimal_commas = _has_decimal_commas(table, columns)
@@ -84,8 +97,7 @@ def read_numbers(
             cell = table.columns[column][row].as_py()
             raise InputError(
                 f"{table.where(row)} has {'nothing' if cell in (None, '') else repr(cell)} as its "
-                f"{called(column)}. Give a plain number, choose other columns with "
-                "--input-columns, or name a column that holds no numbers with --categories."
+                f"{called(column)}. Give a plain number, {fix}."
             )
     return values
 

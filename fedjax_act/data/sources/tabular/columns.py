@@ -14,10 +14,12 @@ from fedjax_act.data.sources.tabular.cells import GROUPED, called
 from fedjax_act.data.sources.tabular.features import holds_categories, holds_numbers
 from fedjax_act.data.sources.tabular.files import JoinedTable, pc
 from fedjax_act.data.sources.tabular.named_images import NamedImages
+from fedjax_act.data.strata import TOKENS
 from fedjax_act.errors import InputError, suggestion
 
-# An image is its bytes or its path, and its name lacks the extension.
-Kind: TypeAlias = Literal["image", "image name", "list", "number", "text"]
+# An image is its bytes or its path, and its name lacks the extension. Prose is text that is read
+# as tokens, and not as categories.
+Kind: TypeAlias = Literal["image", "image name", "list", "number", "text", "prose"]
 
 # These match a column's name in its `plain` form.
 _LABEL = r"(class|fine)?labels?|(label|class|category)(id|name)?|targets?|y"
@@ -26,6 +28,7 @@ _USUAL = {
     "client": r"(client|user|writer|site|hospital)(id|name)?",
     "split": r"split|subset|set|usage",
 }
+_PROSE = r"texts?|sentence|(review|comment|message|tweet)(text)?|content|speech|line|utterance"
 _SAMPLE = r"(?!name$)((image|img)?(file)?(path|name|bytes)?|pixels|x)"
 _ROW_NAME = r"(row|sample|image|record)?(id|index|idx)|unnamed\d+|indexlevel\d+"
 # Another label would give the answer away. A lone y is more likely a coordinate.
@@ -38,7 +41,7 @@ _LONGEST_LISTED = 8  # neighbouring columns. More are given as FIRST..LAST.
 
 
 class Columns(NamedTuple):
-    label: str
+    label: str  # the text itself, if the labels are its next tokens
     client: str | None
     split: str | None
     inputs: list[
@@ -57,6 +60,9 @@ def words(name: str) -> list[str]:
 
 
 def is_label_name(reading: Reading, name: str) -> bool:
+    if reading.labels == TOKENS:
+        stated = reading.text_column
+        return plain(name) == plain(stated) if stated else _matches(_PROSE, name)
     if reading.label_column:
         return plain(name) == plain(reading.label_column)
     return _matches(_LABEL, name)
@@ -94,7 +100,7 @@ def find_columns(table: JoinedTable, images: NamedImages, reading: Reading) -> C
     """Returns the columns that the options name, and else those that have a usual name."""
     names = table.columns.column_names
     found = {}
-    for role in _USUAL:
+    for role in (*_USUAL, "text"):
         if stated := getattr(reading, f"{role}_column"):
             found[role] = _column_called(stated, names, f"--{role}-column")
     inputs = [name for stated in reading.input_columns for name in _columns_called(stated, names)]
@@ -103,7 +109,13 @@ def find_columns(table: JoinedTable, images: NamedImages, reading: Reading) -> C
         for wanted, listed in map(split_categories, reading.categories)
         for name in _columns_called(wanted, names, "--categories")
     }
-    for role, pattern in _USUAL.items():
+    usual, needed = _USUAL, "label"
+    if reading.labels == TOKENS:
+        usual, needed = (
+            {"text": _PROSE, "client": _USUAL["client"], "split": _USUAL["split"]},
+            "text",
+        )
+    for role, pattern in usual.items():
         if role in found:
             continue
         free = [
@@ -116,11 +128,19 @@ def find_columns(table: JoinedTable, images: NamedImages, reading: Reading) -> C
             raise _ask(f"{some(fitting)} could each be the {role}", f"--{role}-column", names)
         if fitting:
             found[role] = fitting[0]
-        elif role == "label":
-            raise _ask("no column's name says it is the label", "--label-column", names)
+        elif role == needed:
+            raise _ask(f"no column's name says it is the {role}", f"--{role}-column", names)
+    rest = [name for name in names if name not in found.values()]
+    if "text" not in found and (
+        text := _only_prose(table, inputs or rest, found["label"], reading)
+    ):
+        found, inputs = found | {"text": text}, []
+    if "text" in found:
+        if inputs or stated_categories:
+            raise InputError("its text is the input. Leave --input-columns and --categories out.")
+        return _with_prose(found, names, reading)
     if found["label"] in inputs:
         raise InputError(f"--input-columns names {found['label']}, which is the label.")
-    rest = [name for name in names if name not in found.values()]
     kinds: dict[str, Kind] = dict.fromkeys(stated_categories, "text")
     for name in inputs or rest:
         # Stored runs took a column for numbers by its first cells alone.
@@ -155,6 +175,30 @@ def find_columns(table: JoinedTable, images: NamedImages, reading: Reading) -> C
     return Columns(
         found["label"], found.get("client"), found.get("split"), inputs, kind, categories
     )
+
+
+def _only_prose(table: JoinedTable, free: list[str], label: str, reading: Reading) -> str | None:
+    """Returns the one column that could be an input, if it has a usual name and holds free text."""
+    free = [name for name in free if not _is_spare(name, label)]
+    # No cell may choose a private run's input.
+    if len(free) != 1 or not _matches(_PROSE, free[0]) or reading.categories or reading.private:
+        return None
+    is_prose = _judged_kind(table, free[0]) == "text" and not holds_categories(table, free[0])
+    return free[0] if is_prose else None
+
+
+def _with_prose(found: dict[str, str], names: list[str], reading: Reading) -> Columns:
+    text = found["text"]
+    if reading.labels == TOKENS and "label" in found:
+        raise InputError("the labels are the text's own next tokens. Leave --label-column out.")
+    if list(found.values()).count(text) > 1:
+        raise InputError(f"--text-column names {text}, which has another role too.")
+    news = ", ".join(f"{called(name)} is the {role}" for role, name in found.items())
+    if unused := [name for name in names if name not in found.values()]:
+        news += f". Not used: {some(unused, 10)}"
+    reading.note(f"{news}.")
+    label = found.get("label", text)
+    return Columns(label, found.get("client"), found.get("split"), [text], "prose", {})
 
 
 def _holds_paths(table: JoinedTable, column: str) -> bool:
@@ -207,7 +251,8 @@ def _find_inputs(
         raise _ask(f"{some(whole)} could each be the input", "--input-columns", names)
     inputs = whole or features
     if not inputs:
-        raise _ask("no column holds images, numbers or categories", "--input-columns", names)
+        flags = "--input-columns, or for text, --text-column"
+        raise _ask("no column holds images, numbers or categories", flags, names)
     lost = [name for name in rest if name not in inputs]
     if not must_use_all:
         # What stands beside an image describes it. Beside a list of features, it is one more.

@@ -9,6 +9,7 @@ from fedjax_act.data.sources.reading import Reading
 from fedjax_act.data.sources.splits import TRAIN, role_of
 from fedjax_act.data.sources.tabular.files import JoinedTable, TableFile
 from fedjax_act.data.sources.tabular.shards import distinct_cells
+from fedjax_act.data.strata import CLASSES
 
 # A program wrote these names for pieces of one table, as in part-3 or train-00000-of-00002.
 _SHARD = (
@@ -32,7 +33,9 @@ def clients_of_files(
         pieces = [[piece for part in own for piece in part.split(".")] for own in parts]
         names = _without_shared([pieces[place] for place in training], pieces)
         files = [table.files[place] for place in training]
-        if len({names[place] for place in training}) < 2 or _are_by_class(files, label):
+        if len({names[place] for place in training}) < 2:
+            return {}
+        if reading.labels == CLASSES and _are_by_class(files, label):
             return {}
     clients = {
         name: np.array(names)[file_of_row[rows[name]]]

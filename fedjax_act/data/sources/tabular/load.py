@@ -23,6 +23,8 @@ from fedjax_act.data.sources.tabular.file_clients import clients_of_files, names
 from fedjax_act.data.sources.tabular.files import JoinedTable
 from fedjax_act.data.sources.tabular.named_images import NamedImages
 from fedjax_act.data.sources.tabular.shards import check_shards
+from fedjax_act.data.sources.texts import RawTexts, assemble_texts
+from fedjax_act.data.strata import CLASSES, TOKENS
 from fedjax_act.errors import InputError
 
 _PIXELS = r"(pixel|pix|px)s?\d*|\d+x\d+|images?|img"
@@ -36,7 +38,7 @@ def load_tables(root: Path, paths: list[Path], reading: Reading) -> Dataset:
         check_shards(table, columns, reading)
     rows = _rows_by_split(table, columns.split)
     labelled = {n: own for n, own in rows.items() if not cells.are_gaps(table, columns.label, own)}
-    labels = _read_by_split(table, columns.label, labelled, known=reading.classes)
+    labels = _read_labels(table, columns.label, labelled, reading)
     # Stored runs joined a folder's files.
     by_file = not (columns.client or reading.lenient) and names_clients(table)
     splits_are_files = columns.split == "split" and table.splits_are_files and not by_file
@@ -53,16 +55,23 @@ def load_tables(root: Path, paths: list[Path], reading: Reading) -> Dataset:
     elif reading.private:  # 7.0 is then the client 7, whether or not all others are numbers.
         for name, own in clients.items():
             clients[name] = map_distinct(lambda client: str(cells.whole_or_text(client)), own)
-    readers, encoding = _readers(table, images, columns, rows, reading)
+    class_names = table.files[0].class_names.get(columns.label)
 
     def where(name: str, row: int) -> str:
         return table.where(rows[name][row])
 
+    if columns.kind == "prose":
+        read = partial(cells.read_texts, table, columns.inputs[0])
+        texts = {
+            role: RawTexts(read(rows[name]), labels[name], partial(where, name), clients.get(name))
+            for role, name in chosen.items()
+        }
+        return assemble_texts(texts, reading, class_names, typed_clients=not by_file)
+    readers, encoding = _readers(table, images, columns, rows, reading)
     raw = {
         role: RawSplit(labels[name], read, partial(where, name), clients.get(name))
         for (role, name), read in zip(chosen.items(), readers.values(), strict=True)
     }
-    class_names = table.files[0].class_names.get(columns.label)
     return assemble(raw, reading, class_names, typed_clients=not by_file, encoding=encoding)
 
 
@@ -78,6 +87,25 @@ def _rows_by_split(table: JoinedTable, column: str | None) -> dict[str, np.ndarr
     typed = cells.read_names(table, column, rows)
     names = map_distinct(lambda name: normalize("NFKC", str(name)).lower().strip(".,;"), typed)
     return {name: rows[names == name] for name in np.unique(names).tolist()}
+
+
+def _read_labels(
+    table: JoinedTable, column: str, rows: dict[str, np.ndarray], reading: Reading
+) -> dict[str, np.ndarray]:
+    if reading.labels == CLASSES:
+        return _read_by_split(table, column, rows, known=reading.classes)
+    if reading.labels == TOKENS:
+        return {name: np.zeros(len(own), int) for name, own in rows.items()}
+    cells.check_points_are_decimal(table, [column])
+    fix = "or for classes, leave --task out"
+    targets = cells.read_numbers(table, [column], allow_gaps=True, fix=fix)[:, 0]
+    for own in rows.values():
+        if len(gaps := own[np.isnan(targets[own])]):
+            raise InputError(
+                f"{table.where(gaps[0])} has no {cells.called(column)}. Fill it in, or remove that "
+                "row."
+            )
+    return {name: targets[own] for name, own in rows.items()}
 
 
 def _read_by_split(

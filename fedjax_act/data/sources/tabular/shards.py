@@ -10,6 +10,7 @@ from fedjax_act.data.sources.reading import Reading
 from fedjax_act.data.sources.splits import TRAIN, role_of
 from fedjax_act.data.sources.tabular.columns import Columns, words
 from fedjax_act.data.sources.tabular.files import JoinedTable, TableFile, pc
+from fedjax_act.data.strata import CLASSES
 
 _HASH = r"[a-f]*\d[0-9a-f]*"
 _FIX = "Give one of them, or its folder, as --dataset."
@@ -26,6 +27,8 @@ def check_shards(table: JoinedTable, columns: Columns, reading: Reading) -> None
                     f"{some(theirs, 6)} in {table.name_of(other)}, so these are not shards of one "
                     f"data set. {_FIX}"
                 )
+    if reading.labels != CLASSES:
+        return
     # Stated classes, or the same names in each file, vouch for one meaning.
     if reading.classes or all(columns.label in file.class_names for file in table.files):
         return

@@ -26,6 +26,7 @@ _TABLES = {
     "full-size-devices": full_size.devices,
     "simulated-verdicts": verdicts.simulated,
     "speed-cpu": speed.beside_pytorch,
+    "speed-h200": speed.on_an_h200,
     "bench-h100": bench.speeds,
     "activation-claims": activations.claims,
     "slow-training": activations.slow_training,

@@ -1,4 +1,7 @@
-"""The table of what experiments/benchmarks/speed.py measured."""
+"""The tables of what speed.py and gpu.py in experiments/benchmarks measured."""
+
+from collections import defaultdict
+from typing import Any
 
 from experiments.rebuild.runs import Results, Rows
 
@@ -40,4 +43,27 @@ def beside_pytorch(results: Results) -> Rows:
                 f"{ours['peak_gigabytes']:.1f} and {theirs['peak_gigabytes']:.1f}",
             ]
         )
+    return rows
+
+
+def on_an_h200(results: Results) -> Rows:
+    """Returns a row for each workload that was measured, with PyTorch's fastest form."""
+    sides: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, figures in results.json("speed-h200")["results"].items():
+        workload, _, side = key.partition(": ")
+        sides[workload][side] = figures
+    rows = [
+        [
+            *("Workload", "Ours, images a second", "PyTorch's loop", "PyTorch's best", "Its form"),
+            *("Our lead", "Our lead over its whole rounds"),
+        ]
+    ]
+    for workload, theirs in sides.items():
+        ours = theirs.pop("ours")["speed"]
+        speeds = {form: figures["speed"] for form, figures in theirs.items()}
+        best = max(speeds, key=speeds.__getitem__)
+        whole = max(figures["whole_round_speed"] for figures in theirs.values())
+        shown = (f"{speed:,.0f}" for speed in (ours, speeds["loop"], speeds[best]))
+        leads = f"**{ours / speeds[best]:.2f}**", f"{ours / whole:.2f}"
+        rows.append([_NAMES[workload], *shown, best, *leads])
     return rows

@@ -22,6 +22,7 @@ from fedjax_act.config.user_code import UserCode
 from fedjax_act.data.sources.registry import NAMED_DATASETS
 from fedjax_act.errors import InputError
 from fedjax_act.nn.activations import ACTIVATIONS
+from fedjax_act.nn.models.registry import MODELS, can_choose
 from fedjax_act.nn.norms import NORMS
 from fedjax_act.report.axes import describe
 from fedjax_act.report.published import is_published_score
@@ -95,6 +96,8 @@ def recommend(arguments: Sequence[str], program: str) -> int:
     experiment = build_experiment(
         request.config, load_data(request.config, code), code=code, chosen=request.chosen
     )
+    if not can_choose("act", experiment.config.model):
+        raise InputError(f"--model={experiment.config.model} has no activation to choose.")
     suited = _suited_to_federation(experiment, typed)
     sweep["base"] |= suited
     _advise(_read_federation(experiment, suited))
@@ -152,12 +155,14 @@ def _read_federation(experiment: Experiment, suited: dict[str, Any]) -> Config:
         return config
     say(describe_clients(dataset))
     say(f"{config.cohort_size:,} of them train {config.model} in each of {config.rounds:,} rounds.")
-    return replace(config, alpha=matching_alpha(dataset.train["y"], dataset.train["client"]))
+    return replace(config, alpha=matching_alpha(dataset.strata(), dataset.train["client"]))
 
 
 def _advise(config: Config) -> None:
     if not is_published_score(config.task, config.score):
         say("The paper's guideline is for the accuracy of a classification, so it is left out.")
+    elif config.model in MODELS and MODELS[config.model].reads_text:
+        say("The paper's guideline is not for models of text, so it is left out.")
     elif config.method.centralized:
         say("The paper's guideline is for federations. Centralized, it finds the ReLU family best.")
     else:

@@ -1,5 +1,6 @@
 """The shapes of a run's samples, labels and outputs, and batches that are made up to fit them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -47,6 +48,11 @@ class Form(NamedTuple):
         """Returns what a record's "input" needs beside the shape, for `recorded_form`."""
         described: dict[str, Any] = {"vocabulary": self.vocabulary} if self.vocabulary else {}
         return described if self.labels == CLASSES else described | {"labels": self.labels}
+
+
+def name_samples(shape: Sequence[int]) -> str:
+    """Returns what messages call the samples that have this shape."""
+    return "images" if len(shape) > 1 else "samples"
 
 
 def form_of(dataset: Dataset) -> Form:

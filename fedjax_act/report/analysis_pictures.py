@@ -15,8 +15,9 @@ _MOST_MAPS, _MOST_TICKS, _COLUMNS, _LEVELS = 6, 24, 4, 150
 
 def draw_features(runs: Runs) -> bytes:
     def draw(figure: Any) -> None:
-        first = runs[0]
-        figure.suptitle(f"First-layer outputs over test images of class {first['class']}")
+        name = runs[0]["class"]
+        samples = "test samples" if name is None else f"test images of class {name}"
+        figure.suptitle(f"First-layer outputs over {samples}")
         for number, (axes, run) in enumerate(_panels(figure, runs)):
             colour = pen(number)["color"]
             axes.stairs(100 * _array(run["shares"]), _array(run["edges"]), fill=True, color=colour)

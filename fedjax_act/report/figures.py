@@ -224,10 +224,13 @@ def _class_shares(study: Study) -> Iterator[Picture]:
     for cells in group(federations, _SPLIT_OPTIONS):
         runs = [run for cell in cells for run in cell.runs.values()]
         for run in sorted(runs, key=lambda run: (not run.class_names, run.config.seed)):
-            if (counts := read_class_counts(run.folder)) is not None:
+            counts = read_class_counts(run.folder)
+            if counts is not None and counts.shape[1] > 1:  # Next tokens have a single one.
                 split = [name for name in _SPLIT_OPTIONS if name in cells[0].acting]
                 caption = f"{study.describe(cells[0], split)}, seed {run.config.seed}"
                 varying = describe(cells[0].setting, [name for name in split if name in study.axes])
+                if run.config.task == "regression":
+                    caption += ". A class is a range of the target, from the lowest"
                 draw = partial(panels.draw_shares, counts, run.class_names)
                 yield Picture(caption, f"class shares {varying}", draw)
                 break

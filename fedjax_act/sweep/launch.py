@@ -249,7 +249,7 @@ def _estimate(work: Work, say: Callable[[str], None]) -> None:
         length = f"{minutes / 60:,.1f} hours"
     several = jax.default_backend() != "cpu" and work.workers > 1
     say(
-        f"{result.measured.title()}: {result.images_per_second:,.0f} images a second.\n"
+        f"{result.measured.title()}: {result.images_per_second:,.0f} samples a second.\n"
         f"About {length} on one {jax.devices()[0].device_kind}"
         + (f", to be shared by {work.workers} workers." if several else ".")
     )

@@ -1,6 +1,7 @@
 """Testing a model: the device measures each sample, and the task's metrics follow from that."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import TypeAlias
 
 import jax
@@ -11,6 +12,7 @@ from fedjax_act.data.batching import batch_positions, mean_over_batches
 from fedjax_act.errors import InputError, check_whole
 from fedjax_act.federated.loss import Variables
 from fedjax_act.nn.adapter import Model, apply
+from fedjax_act.nn.kernels.arithmetic import with_compiled_arithmetic
 from fedjax_act.nn.kernels.shared_scan import is_worth_sharing, shared_scan
 from fedjax_act.nn.moments import widened
 from fedjax_act.tasks.classification import Classification
@@ -75,7 +77,9 @@ def measure_batch(
     task: Task, model: Model, variables: Variables, batch: PyTree, mask: jax.Array
 ) -> Measured:
     """Measures every sample of a batch, its padding too."""
-    outputs = apply(model, variables, batch["x"], mask=mask)
+    forward = partial(apply, model, variables, batch["x"], mask=mask)
+    is_text = jnp.issubdtype(batch["x"].dtype, jnp.signedinteger)  # The kernels skip its padding.
+    outputs = with_compiled_arithmetic(forward) if is_text else forward()
     return measure(task, widened(outputs), batch["y"])
 
 

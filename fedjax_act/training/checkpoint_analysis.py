@@ -39,6 +39,11 @@ class CheckpointAnalysis:
     def __init__(self, run: StoredRun, dataset: Dataset, seed: int) -> None:
         self.folder = run.folder
         self._seed = seed
+        if dataset.tokenizer or run.config.has_frozen_base:
+            raise InputError(
+                f"The run in {run.folder} has text or LoRA. The analyses need layers that all "
+                "train, on samples without padding. `fedjax-act report` works for any run."
+            )
         # The run's own chunks and batches may have suited another device.
         config = replace(run.config, feed="host", client_chunk=None, eval_batch_size=None)
         try:
@@ -65,9 +70,13 @@ class CheckpointAnalysis:
         self._state = jax.device_put(with_tables(self._stored, None))
         self.round = int(self._stored.round)
 
-    def class_images(self, name: str | None, count: int) -> tuple[str, np.ndarray]:
+    def class_images(self, name: str | None, count: int) -> tuple[str | None, np.ndarray]:
         """Returns a class, by its name or else its number, and up to `count` of its test images."""
         names, test = self.experiment.dataset.class_names, self.experiment.dataset.test
+        if not names:
+            if name is not None:
+                raise InputError(f"The task of {self.folder} has no classes. Leave --label out.")
+            return None, test["x"][:count]
         if name is None:
             label = int(test["y"].min())
         elif name in names:
@@ -114,7 +123,7 @@ class CheckpointAnalysis:
 
     def landscape(self, images: int, points: int, span: float, advance: Advance) -> Findings:
         subset, variables = self._test_subset(images), self._state.tested
-        task, batch_size = self.experiment.parts.task, self.experiment.tuning.eval_batch_size
+        task, batch_size = self.experiment.task({}), self.experiment.tuning.eval_batch_size
         steps = np.linspace(-span, span, points, dtype=np.float32)
         directions = jax.jit(landscape_directions)(jax.random.key(self._seed), variables["params"])
 

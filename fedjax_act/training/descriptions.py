@@ -1,5 +1,6 @@
 """What a run tells its user before the first round, and after the last."""
 
+from fedjax_act.config.form import name_samples
 from fedjax_act.config.parts.privacy import describe_account, epsilon_after
 from fedjax_act.storage import run_folder
 from fedjax_act.storage.stored_run import StoredRun
@@ -24,7 +25,7 @@ def describe_start(experiment: Experiment, cost: RunCost) -> str:
         )
         lines.append(f"Each client keeps samples of its own, which leaves: {sizes}.")
     size = f"{experiment.cost.parameters:,} parameters"
-    if config.freeze:
+    if config.freeze or config.has_frozen_base:
         size += f" ({experiment.traits.trained_parameters:,} train)"
     hardware = describe_device()["kind"]
     if experiment.devices > 1:
@@ -87,9 +88,10 @@ def describe_result(run: StoredRun) -> str:
     lines += _describe_named_clients(run)
     final, best = score.final(run.lines), score.best(run.lines)
     if best is not None:
+        noun = name_samples(summary.get("input", {}).get("shape", ()))
         lines.append(
             f"Final {score.label} {score.format(final)}, best {score.format(best)}, "
-            f"{summary['images_per_second']:,.0f} images a second. "
+            f"{summary['images_per_second']:,.0f} {noun} a second. "
             f"See {run.folder / run_folder.CURVES}"
         )
     if summary.get("epsilon"):

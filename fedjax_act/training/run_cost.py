@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from fedjax_act.config.form import name_samples
 from fedjax_act.data.memory import check_fits
 from fedjax_act.errors import InputError
 from fedjax_act.training.experiment import Experiment
@@ -16,11 +17,13 @@ class RunCost:
     least_bytes: int  # weights and their copies; images and activations come on top
     stack_bytes: int = 0  # the cohort's uploads side by side, which are among those
     host_bytes: int = 0  # the state of the clients that can be drawn, where the host keeps it
+    noun: str = "samples"  # what messages call them
 
     def describe(self) -> str:
         tera = self.operations / 1e12
         work = f"{tera:,.2f} TFLOP" if tera >= 0.1 else f"{1000 * tera:.3g} GFLOP"
-        return f"{self.training_images:,} training images, {self.test_images:,} test images, {work}"
+        trained, tested = self.training_images, self.test_images
+        return f"{trained:,} training {self.noun}, {tested:,} test {self.noun}, {work}"
 
 
 def count_run_cost(experiment: Experiment) -> RunCost:
@@ -52,6 +55,7 @@ def count_run_cost(experiment: Experiment) -> RunCost:
         least_bytes=training + 3 * state + 2 * traits.stack_bytes,
         stack_bytes=traits.stack_bytes,
         host_bytes=drawn * traits.client_bytes if from_host else 0,
+        noun=name_samples(experiment.parts.form.shape),
     )
 
 
@@ -62,6 +66,7 @@ def total_cost(costs: list[RunCost]) -> RunCost:
         test_images=sum(cost.test_images for cost in costs),
         operations=sum(cost.operations for cost in costs),
         least_bytes=max((cost.least_bytes for cost in costs), default=0),
+        noun="images" if all(cost.noun == "images" for cost in costs) else "samples",
     )
 
 

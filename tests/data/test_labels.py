@@ -34,7 +34,9 @@ def test_other_measurements(labels, tmp_path):
 def test_grades_are_classes_once_they_are_stated(tmp_path):
     labels = ["0", "0.5", "0.50", "1"] * 5
     for source in (labelled_csv(tmp_path / "a.csv", labels), (features(20), np.float32(labels))):
-        data = load(source, **refusal(source, "measurements"))
+        offered = refusal(source, "measurements")
+        assert offered["task"] == "regression"
+        data = load(source, classes=offered["classes"])
         assert data.class_names == ("0", "0.5", "1")
         assert np.bincount(data.train["y"]).tolist() == [4, 8, 4]
 

@@ -52,6 +52,17 @@ def assert_products_equal_numpy(cases):
         np.testing.assert_allclose(result, expected, atol=bound, err_msg=f"{formula} {sizes}")
 
 
+@pytest.mark.parametrize("formula", ["mk kn mn", "mk nk mn"])
+def test_rows_of_zeros_give_zeros_and_leave_the_others_as_they_are(formula):
+    a, b = map(np.array, operands(formula, m=200, k=131, n=70))
+    multiply = jax.jit(product(formula))
+    for filled in (0, 1, 20, 90, 190):
+        left = a * (np.random.default_rng(filled).permutation(200) < filled)[:, None]
+        left[7, -1] = 0.5 if filled else 0  # Only its last entry shows that the row is filled.
+        expected = np.einsum("{},{}->{}".format(*formula.split()), left.astype(float), b)
+        np.testing.assert_allclose(multiply(left, b), expected, atol=1e-4)
+
+
 @pytest.mark.parametrize("formula", ["mk kn mn", "mk nk mn", "km kn mn", "km nk mn", "mk kn nm"])
 def test_a_matrix_product_equals_numpys_at_sizes_around_every_tile_and_block(formula):
     sizes = [1, 2, 3, 5, 6, 10, 13, 16, 31, 33, 49, 64, 67, 131, 259, 512]

@@ -64,7 +64,7 @@ def markdown(folder, **options):
 
 def test_the_lower_error_is_best_picked_and_ahead(fits):
     text = markdown(fits)
-    assert "Rmse (lower is better) on the test samples: the mean" in text
+    assert "RMSE (lower is better) on the test samples: the mean" in text
     assert "| relu | 0.06000 ± 0.02484 (3) | 0.05000 ± 0.02484 (3) |" in text
     assert "| tanh - relu | -0.03000 ± 0.00248 | -0.03333 ± 0.01434 | 3 | act=tanh |" in text
     assert "| relu | **1.000 ± 0.000** | 0.08667 ± 0.01434 | 3 |" in text
@@ -83,7 +83,7 @@ def test_the_lower_error_is_best_picked_and_ahead(fits):
 
 
 def test_a_target_is_reached_from_above_and_is_no_percentage(fits):
-    assert "## Rounds to reach rmse 0.05" in markdown(fits, target=0.05)
+    assert "## Rounds to reach RMSE 0.05" in markdown(fits, target=0.05)
     reached = [row["rounds_to_target"] for row in rows(fits / "report-runs.csv")]
     assert reached == ["1", "1", "1", "2", "2", ""]
     assert "| relu | **1.00 ± 0.00** | 3 of 3 |" in markdown(fits, target=5)
@@ -110,7 +110,7 @@ def test_the_runs_own_score_judges_if_they_agree(tmp_path):
 
 def test_runs_that_lack_the_score_are_left_out(fits):
     write_run(fits / "classifier")
-    with pytest.warns(UserWarning, match="has no rmse are left out: 1, such as classifier"):
+    with pytest.warns(UserWarning, match="has no RMSE are left out: 1, such as classifier"):
         markdown(fits, score="rmse")
     assert len(rows(fits / "report-runs.csv")) == 6
 
@@ -134,7 +134,7 @@ def test_a_last_score_that_is_not_finite_is_in_no_mean(fits):
     write_fit(fits / "overflow", [0.5, 0.4, None], seed=3)
     text = markdown(fits)
     assert "| relu | 0.06000 ± 0.02484 (3), 1 unscored |" in text
-    assert "| overflow | unscored | 3 of 3 |  | Its last rmse is not finite. |" in text
+    assert "| overflow | unscored | 3 of 3 |  | Its last RMSE is not finite. |" in text
 
 
 def test_a_curve_keeps_the_scores_unit_and_sign(tmp_path):

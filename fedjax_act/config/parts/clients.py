@@ -225,10 +225,10 @@ def settle_clients(config: AllOptions, dataset: Dataset, code: UserCode) -> AllO
         )
     samples, least = len(dataset.train["y"]), config.min_client_size
     if config.clients * least > samples:
-        each = f" of {least} images each" if least > 1 else ""
+        each = f" of {least} samples each" if least > 1 else ""
         raise InputError(
             f"--clients is {config.clients}{each}, but {config.dataset} has only {samples} "
-            f"training images. Use --clients={samples // least} or fewer."
+            f"training samples. Use --clients={samples // least} or fewer."
         )
     PARTITIONS[config.partition].check(config, dataset)
     return config

@@ -71,17 +71,18 @@ class BERT(TextNetwork, kw_only=True):
             return nn.Dropout(rate, deterministic=not train)(x)
 
         x = drop(self._normalize("embedding_norm", self._embed(tokens)))
+        dense = partial(self.dense, is_real=is_real)
         drop_weights = partial(drop, rate=self.attention_dropout)
         for number in range(self.depth):
             layer = f"layer{number}"
             query, key, value = (
-                self.dense(f"{layer}_{name}", x, self.width) for name in ("query", "key", "value")
+                dense(f"{layer}_{name}", x, self.width) for name in ("query", "key", "value")
             )
             y = attend(query, key, value, is_real[:, None], self.heads, drop_weights)
-            y = drop(self.dense(f"{layer}_attended", y, self.width))
+            y = drop(dense(f"{layer}_attended", y, self.width))
             x = self._normalize(f"{layer}_attention_norm", x + y)
-            y = self.activate(f"{layer}_hidden", self.dense(f"{layer}_hidden", x, self.hidden))
-            y = drop(self.dense(f"{layer}_output", y, self.width))
+            y = self.activate(f"{layer}_hidden", dense(f"{layer}_hidden", x, self.hidden))
+            y = drop(dense(f"{layer}_output", y, self.width))
             x = self._normalize(f"{layer}_output_norm", x + y)
         self.sow("intermediates", "states", x)
         return x

@@ -56,8 +56,12 @@ class TextNetwork(Network, kw_only=True):
         raise NotImplementedError
 
     @nn.nowrap
-    def dense(self, name: str, x: jax.Array, features: int) -> jax.Array:
-        """Applies a new linear layer."""
+    def dense(
+        self, name: str, x: jax.Array, features: int, is_real: jax.Array | None = None
+    ) -> jax.Array:
+        """Applies a new linear layer. Padding becomes 0 first, which the CPU kernels pass over."""
+        if is_real is not None:
+            x = jnp.where(is_real[..., None], x, 0)
         return nn.Dense(features, dtype=self.dtype, name=name, **self.head_init(x.shape[-1]))(x)
 
 

@@ -1,5 +1,7 @@
 """A small transformer, in which the activation and the normalisation can be chosen."""
 
+from functools import partial
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -46,6 +48,7 @@ class Transformer(TextNetwork, kw_only=True):
         embed = nn.Embed(self.vocabulary, self.width, embedding_init=normal, name="embedding")
         length = tokens.shape[1]
         x = (embed(tokens) + _sinusoids(length, self.width)[None]).astype(self.dtype)
+        dense = partial(self.dense, is_real=is_real)
         visible = is_real[:, None]
         if self.each_token:
             visible &= np.tri(length, dtype=bool)[None]
@@ -53,13 +56,13 @@ class Transformer(TextNetwork, kw_only=True):
             block = f"block{number}"
             y = self._normalize(f"{block}_attention_norm", x, is_real, train)
             query, key, value = (
-                self.dense(f"{block}_{name}", y, self.width) for name in ("query", "key", "value")
+                dense(f"{block}_{name}", y, self.width) for name in ("query", "key", "value")
             )
             attended = attend(query, key, value, visible, self.heads)
-            x += self.dense(f"{block}_attended", attended, self.width)
+            x += dense(f"{block}_attended", attended, self.width)
             y = self._normalize(f"{block}_hidden_norm", x, is_real, train)
-            y = self.activate(f"{block}_hidden", self.dense(f"{block}_hidden", y, 4 * self.width))
-            x += self.dense(f"{block}_output", y, self.width)
+            y = self.activate(f"{block}_hidden", dense(f"{block}_hidden", y, 4 * self.width))
+            x += dense(f"{block}_output", y, self.width)
         return self._normalize("final_norm", x, is_real, train)
 
     @nn.nowrap

@@ -286,3 +286,40 @@ inline void contract(const Team& team, const Contraction& first,
     }
   });
 }
+
+inline bool is_all_zero(const float* values, Index count) {
+  constexpr Index kPiece = 64;  // whose test the compiler turns into vectors
+  for (Index start = 0; start < count; start += kPiece) {
+    int others = 0;
+    for (Index i = start; i < std::min(start + kPiece, count); i++) others += values[i] != 0;
+    if (others) return false;
+  }
+  return true;
+}
+
+// Like `contract`, but it passes over the rows of a that are all 0, as a text's padding gives.
+inline void contract_filled_rows(const Team& team, const Contraction& whole,
+                                 const std::vector<SharedAxis>& outer) {
+  constexpr Index kLeastSide = 64;  // of a product that repays copying its rows
+  const auto [a, b, c, rows, depth, columns] = whole;
+  if (!outer.empty() || a.step != 1 || std::min({rows, depth, columns}) < kLeastSide) {
+    return contract(team, whole, outer);
+  }
+  std::vector<Index> filled;
+  for (Index row = 0; row < rows; row++) {
+    if (!is_all_zero(a.at(0, row), depth)) filled.push_back(row);
+  }
+  const Index count = filled.size();
+  if (8 * count > 7 * rows) return contract(team, whole, outer);
+
+  const Scratch left(count * depth + kLanes), result(count * columns + kLanes);
+  for (Index i = 0; i < count; i++) std::copy_n(a.at(0, filled[i]), depth, left + i * depth);
+  if (count) contract(team, {{left, 0, depth}, b, {result, 0, columns}, count, depth, columns}, {});
+  for (Index row = 0, i = 0; row < rows; row++) {
+    if (i < count && filled[i] == row) {
+      std::copy_n(result + i++ * columns, columns, c.at(0, row));
+    } else {
+      std::fill_n(c.at(0, row), columns, 0.0f);
+    }
+  }
+}

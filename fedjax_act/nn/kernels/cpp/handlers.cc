@@ -76,7 +76,7 @@ ffi::Error run_product(ffi::ThreadPool threads, Floats a, Floats b, ffi::Result<
                           rows.size,
                           depth.size,
                           columns.size};
-  contract(team_of(threads), first, outer);
+  contract_filled_rows(team_of(threads), first, outer);
   return ffi::Error::Success();
 } catch (const std::bad_alloc&) {
   return {ffi::ErrorCode::kResourceExhausted, "Out of memory for a product's scratch."};

@@ -1,4 +1,4 @@
-"""PyTorch's side of text.py. Each function runs in a worker process, and imports no JAX."""
+"""PyTorch's side of text.py. Each function runs in a worker process."""
 
 import time
 from collections.abc import Callable

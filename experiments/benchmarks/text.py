@@ -7,9 +7,12 @@ It needs torch, transformers and peft, and takes about ten minutes on two idle c
 """
 
 import argparse
+import multiprocessing
+import os
 import statistics
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -19,7 +22,6 @@ import jax
 import joblib
 import numpy as np
 from commands import command
-from loky import ProcessPoolExecutor
 from saved import Saved, code_checksum
 from workload import describe_machine
 
@@ -54,11 +56,12 @@ def _in_worker(function: str, *arguments: Any) -> Any:
 class Peer:
     """PyTorch in one or more processes, which divide a round's clients as evenly as they can."""
 
-    def __init__(self, stack: ExitStack, config: Config, model: tuple, processes: int, jit: bool):
+    def __init__(
+        self, stack: ExitStack, config: Config, model: tuple, processes: int, jit: bool
+    ) -> None:
+        spawn = multiprocessing.get_context("spawn")
         self._batch_size = config.batch_size
-        self._pools = [
-            stack.enter_context(ProcessPoolExecutor(1, env=_KEEP_MEMORY)) for _ in range(processes)
-        ]
+        self._pools = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(processes)]
         arguments = config.model, model, config.lr, joblib.cpu_count() // processes, jit
         started = [pool.submit(_in_worker, "start", *arguments) for pool in self._pools]
         self.version = [each.result() for each in started][-1]
@@ -97,6 +100,7 @@ def beside_pytorch(options: dict[str, Any], with_compiled: bool) -> dict[str, An
     forms = {"one process": (1, False), "a process on each core": (cores, False)}
     if with_compiled:
         forms["compiled, a process on each core"] = cores, True
+    os.environ.update(_KEEP_MEMORY)  # Only new processes read it.
     with ExitStack() as stack:
         peers = {name: Peer(stack, config, model, *each) for name, each in forms.items()}
         rounds: dict[str, list[Round]] = {name: [] for name in ("ours", *peers)}

@@ -45,9 +45,8 @@ def add_adapters(
     trains = covered(params, head_patterns(None, variables) if whole is None else whole)
     frozen = {path: leaf for path, leaf in params.items() if path not in trains}
     trained = {path: leaf for path, leaf in params.items() if path in trains}
-    adapted = _choose(frozen, layers) if check_whole("rank", rank, 0) else []
-    for number, path in enumerate(adapted):
-        inputs, outputs = _sides(path, frozen[path].shape) or ()
+    adapted = _choose(frozen, layers) if check_whole("rank", rank, 0) else {}
+    for number, (path, (inputs, outputs)) in enumerate(adapted.items()):
         draw = torch_uniform(inputs)
         trained[*path[:-1], LORA_A] = draw(jax.random.fold_in(key, number), (inputs, rank))
         trained[*path[:-1], LORA_B] = jnp.zeros((rank, outputs), jnp.float32)
@@ -57,16 +56,16 @@ def add_adapters(
     return unflatten_dict(frozen), variables
 
 
-def _choose(frozen: dict[Path, Any], patterns: Sequence[str]) -> list[Path]:
-    """Returns the kernels that get adapters."""
-    dense = sorted(path for path, leaf in frozen.items() if _sides(path, leaf.shape))
+def _choose(frozen: dict[Path, Any], patterns: Sequence[str]) -> dict[Path, tuple[int, int]]:
+    """Returns the kernels that get adapters, each with its numbers of inputs and outputs."""
+    dense = {path: sides for path in sorted(frozen) if (sides := _sides(path, frozen[path].shape))}
     if not dense:
         raise InputError("the model has no dense layer but its head, so there is none to adapt.")
     if not patterns:
-        return [path for path in dense if path[-2].endswith(("query", "value"))] or dense
-    if chosen := covered(dense, patterns):
-        return sorted(chosen)
-    raise InputError(f"no dense layer is left by {' '.join(patterns)}, in which ! leaves one out.")
+        chosen = [path for path in dense if path[-2].endswith(("query", "value"))] or dense
+    elif not (chosen := covered(dense, patterns)):
+        raise InputError(f"no dense layer is left by {' '.join(patterns)}, in which ! omits one.")
+    return {path: sides for path, sides in dense.items() if path in chosen}
 
 
 def _sides(path: Path, shape: tuple[int, ...]) -> tuple[int, int] | None:

@@ -42,7 +42,7 @@ class LoRA(Wrapper):
         """Returns the model's output. It gets `train` and `mask` if its `__call__` names them."""
         if self.is_initializing():
             raise InputError("initialise the model itself, and give the result to add_adapters.")
-        own = flatten_dict(dict(self.variables["params"]))
+        own: _Arrays = flatten_dict(dict(self.variables["params"]))
         frozen = self._with_residuals(self.variables)
         merged = self._merged(frozen, own)
 

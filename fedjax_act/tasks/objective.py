@@ -70,7 +70,7 @@ def training_output(
         residuals=residuals,
         logits=outputs,
         features=features,
-        weight=None if weights is None else weights.sum(where=mask),
+        weight=None if weights is None else jnp.sum(weights, where=mask),
     )
 
 
@@ -85,5 +85,5 @@ def mean_loss(task: Task, outputs: jax.Array, labels: jax.Array, mask: jax.Array
     weights = task.weights(labels)
     if weights is None:
         return masked_mean(losses, mask)
-    total = weights.sum(where=mask)
+    total = jnp.sum(weights, where=mask)
     return (weights * losses).sum(where=mask) / jnp.where(total > 0, total, 1)

@@ -87,7 +87,7 @@ def test_a_target_is_reached_from_above_and_is_no_percentage(fits):
     reached = [row["rounds_to_target"] for row in rows(fits / "report-runs.csv")]
     assert reached == ["1", "1", "1", "2", "2", ""]
     assert "| relu | **1.00 ± 0.00** | 3 of 3 |" in markdown(fits, target=5)
-    with pytest.raises(fa.InputError, match="`target` must be a value of rmse, as a plain number"):
+    with pytest.raises(fa.InputError, match="`target` must be a value of RMSE, as a plain number"):
         markdown(fits, target="5%")
 
 

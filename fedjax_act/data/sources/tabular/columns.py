@@ -183,6 +183,8 @@ def _only_prose(table: JoinedTable, free: list[str], label: str, reading: Readin
     # No cell may choose a private run's input.
     if len(free) != 1 or not _matches(_PROSE, free[0]) or reading.categories or reading.private:
         return None
+    if reading.tokenizer or reading.max_tokens:
+        return free[0]
     is_prose = _judged_kind(table, free[0]) == "text" and not holds_categories(table, free[0])
     return free[0] if is_prose else None
 

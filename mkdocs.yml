@@ -54,6 +54,7 @@ nav:
       - tutorial-hospitals.md
       - command-line.md
       - data.md
+      - text.md
       - clients.md
       - method.md
       - algorithms.md
@@ -76,6 +77,7 @@ nav:
       - results/normalization.md
       - results/baselines.md
       - results/personal-models.md
+      - results/text.md
       - results/privacy-robustness.md
       - benchmarks.md
   - Reference:

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 from itertools import product
 from operator import itemgetter
 from pathlib import Path
@@ -50,14 +51,16 @@ def test_a_studys_runs_are_those_of_its_sweep_file(folder):
         noise = noise if config.dp_epsilon else {}
         return config.rounds, config.dp_epsilon, *(fixed_options(config) | noise).values()
 
+    def setting(config):
+        return identity(replace(config, seed=0, lr=1))
+
     planned = read_sweep(EXPERIMENTS / "claims" / f"{folder.name}.toml", {})
     records = read_records([folder])[0]
     runs = [identity(run.config) for run in records]
     assert len(runs) == len(set(runs)) > 0
-    picked = {(run.config.act, run.config.lr) for run in records if run.pick}
-    if picked:  # Of each activation's candidates, one rate remains.
-        planned = [point for point in planned if (point.config.act, point.config.lr) in picked]
-        assert len(picked) == len(dict(picked))
+    if any(run.pick for run in records):  # Of each setting's candidates, one rate remains.
+        rates = {setting(run.config): run.config.lr for run in records}
+        planned = [point for point in planned if rates[setting(point.config)] == point.config.lr]
     assert set(runs) == {identity(point.config) for point in planned}
 
 

@@ -13,6 +13,11 @@ from fedjax_act.errors import check_choice
 Activation: TypeAlias = Callable[[jax.Array], jax.Array]
 
 
+def exact_gelu(x: jax.Array) -> jax.Array:
+    """Returns GeLU as PyTorch computes it. JAX's own form takes over twice as long on a CPU."""
+    return 0.5 * x * (1 + jax.lax.erf(x * 2**-0.5))
+
+
 def _gelu(x: jax.Array) -> jax.Array:
     """Computes GELU's tanh form, with sigmoid(2u) for (1 + tanh(u)) / 2, as that rounds better."""
     far = jnp.abs(x) > 10  # There it equals ReLU, and a cube that overflows makes the slope NaN.

@@ -4,7 +4,6 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeAlias
 
 import flax.linen as nn
@@ -20,7 +19,7 @@ from fedjax_act.config.parts.norm import build_norm
 from fedjax_act.config.user_code import UserCode
 from fedjax_act.data.strata import TOKENS
 from fedjax_act.errors import InputError
-from fedjax_act.nn.activations import ACTIVATIONS, Activation
+from fedjax_act.nn.activations import ACTIVATIONS, Activation, exact_gelu
 from fedjax_act.nn.models.registry import MODELS, can_choose
 from fedjax_act.nn.models.resnet import ResNet
 from fedjax_act.nn.modes import mode_values
@@ -135,7 +134,7 @@ def resolve_model(config: AllOptions, form: Form, code: UserCode) -> Model:
 
 def resolve_activation(config: ModelOptions, code: UserCode) -> Activation:
     if config.act == "gelu" and config.gelu == "erf":
-        return partial(jax.nn.gelu, approximate=False)
+        return exact_gelu
     if config.act in ACTIVATIONS:
         return ACTIVATIONS[config.act]
     found = code.find("act", config.act)

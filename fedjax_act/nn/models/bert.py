@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 
 from fedjax_act.errors import InputError, check_number, check_whole
-from fedjax_act.nn.activations import Activation
+from fedjax_act.nn.activations import Activation, exact_gelu
 from fedjax_act.nn.models.text import TextNetwork, attend, check_heads
 
 
@@ -34,7 +34,7 @@ class BERT(TextNetwork, kw_only=True):
         dtype: The dtype of the computation. Parameters and outputs stay float32.
     """
 
-    act: Activation = partial(jax.nn.gelu, approximate=False)
+    act: Activation = exact_gelu
     width: int = 384
     depth: int = 6
     heads: int = 12

@@ -108,7 +108,7 @@ def describe_result(run: StoredRun) -> str:
         )
     if run.at_chance:
         lines.append(
-            "It ended at chance: guessing does about as well. Check the classes above, and try "
+            "It ended at chance: guessing does about as well. Check the data above, and try "
             "another --lr or more --rounds."
         )
     return "\n".join(lines)

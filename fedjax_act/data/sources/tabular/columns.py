@@ -178,15 +178,12 @@ def find_columns(table: JoinedTable, images: NamedImages, reading: Reading) -> C
 
 
 def _only_prose(table: JoinedTable, free: list[str], label: str, reading: Reading) -> str | None:
-    """Returns the one column that could be an input, if it has a usual name and holds free text."""
+    """Returns the one column that could be an input, if it has a usual name and holds text."""
     free = [name for name in free if not _is_spare(name, label)]
     # No cell may choose a private run's input.
     if len(free) != 1 or not _matches(_PROSE, free[0]) or reading.categories or reading.private:
         return None
-    if reading.tokenizer or reading.max_tokens:
-        return free[0]
-    is_prose = _judged_kind(table, free[0]) == "text" and not holds_categories(table, free[0])
-    return free[0] if is_prose else None
+    return free[0] if _judged_kind(table, free[0]) == "text" else None
 
 
 def _with_prose(found: dict[str, str], names: list[str], reading: Reading) -> Columns:

@@ -15,6 +15,7 @@ from experiments.rebuild import (
     short_studies,
     speed,
     stages,
+    text,
     verdicts,
 )
 from experiments.rebuild.runs import Results
@@ -41,8 +42,14 @@ _TABLES = {
     "every-model": short_studies.every_model,
     "niid-bench": short_studies.niid_bench,
     "pfllib": personal.beside_pfllib,
+    "personal-accuracies": personal.accuracies,
+    "personal-leads": personal.leads,
     "personal-times": personal.times,
     "personal-memory": personal.memory,
+    "shakespeare": text.shakespeare,
+    "banking77": text.banking77,
+    "encoders": text.encoders,
+    "text-speed": text.speeds,
     "flamby-heart": flamby.accuracies,
     "vgg-accuracies": short_studies.vgg_accuracies,
     "vgg-rates": short_studies.vgg_rates,
@@ -66,7 +73,7 @@ def rebuilt_files(root: Path) -> dict[Path, bytes]:
 
     pages = {path: path.read_text("utf-8") for path in sorted(root.glob("docs/**/*.md"))}
     return {
-        path: _PLACE.sub(table, text).encode()
-        for path, text in pages.items()
-        if _PLACE.search(text)
+        path: _PLACE.sub(table, page).encode()
+        for path, page in pages.items()
+        if _PLACE.search(page)
     } | {root / "docs" / "activations.svg": figure.activation_curves(results)}

@@ -33,13 +33,23 @@ class Scores:
         text = f"{mean:{'+' * signed}.{digits}f}"
         return text if margin is None else f"{text} ± {margin:.{digits}f}"
 
+    def as_lead(self) -> str:
+        """Returns a difference, in bold if its interval leaves out 0."""
+        mean, margin, *_ = self.interval
+        text = self.text(signed=True)
+        return f"**{text}**" if margin is not None and abs(mean) > margin else text
+
 
 class Results:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, only: str = "", judge: str = "server") -> None:
         self._root = root
-        self._records, damaged = read_records([root], judge="server")
+        self._records, damaged = read_records([root / only], judge=judge)
         if damaged:
             raise InputError(damaged[0])
+
+    def by_clients(self, study: str) -> "Results":
+        """Returns one study, whose scores are the means of each run's clients."""
+        return Results(self._root, study, judge="clients")
 
     def started(self, study: str) -> list[Record]:
         """Finished or not."""
@@ -82,6 +92,13 @@ def best(run: Record) -> float:
 
 def final(run: Record) -> float:
     return run.results.get("final", 0.0)
+
+
+def picked_rate(run: Record) -> str:
+    """Returns a tuned run's learning rate, with a mark if it is the lowest or highest tried."""
+    assert run.pick is not None
+    tried = [trial.values["lr"] for trial in run.pick.trials]
+    return f"{run.config.lr:g}{'†' if run.config.lr in (min(tried), max(tried)) else ''}"
 
 
 def last(metric: str) -> Measure:

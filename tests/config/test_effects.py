@@ -47,7 +47,10 @@ OTHER_VALUES = {
     "categories": ("x",),
     "positive": ("1",),
     **dict.fromkeys(("label_column", "client_column", "split_column", "init"), "none such"),
-    "freeze": ("dense1",),
+    **dict.fromkeys(("freeze", "lora_layers"), ("dense1",)),
+    "text_column": "none such",
+    "tokenizer": "bytes",
+    "target_scale": (0, 2),
     "classes": ("2", "1", "0"),
     "input_range": (0, 100),
     **dict.fromkeys(("input_mean", "input_deviation"), (0.37,)),
@@ -67,11 +70,12 @@ OWNED = {
     for chooser, registry in REGISTRIES.items()
 }
 LAYERS = [name for name in OPTIONS if re.match("pn_|noise|multiplier|population|gn_|fixbn", name)]
+NEEDS = {"fedbn": {"norm": "gn"}} | {name: {"lora": 2} for name in ALGORITHMS if "lora" in name}
 CASES = [
     ({}, set(OPTIONS) - LOOP - set(NEUTRAL_OPTIONS)),
     *(
         (
-            {chooser: name, **({"norm": "gn"} if name == "fedbn" else {})},
+            {chooser: name, **NEEDS.get(name, {})},
             {*owned, f"{chooser}_args"},
         )
         for chooser, owned in OWNED.items()
@@ -82,6 +86,7 @@ CASES = [
     *(({"norm": norm}, LAYERS) for norm in ("gn", "gn_ws")),
     ({"norm": "fixbn", "rounds": 8}, ["fixbn_round"]),
     ({"act": "gelu"}, ["gelu"]),
+    ({"lora": 2}, ["lora_alpha", "lora_layers"]),
     ({"model": "linear", "act": "gelu", "norm": "npn"}, ["act", "gelu", "norm", "width", "noise"]),
     ({"model": "resnet20", "act": "tanh", "norm": "none"}, ["resnet_act"]),
     ({"local_steps": 2, "momentum": 0}, ["local_epochs", "keep_momentum"]),

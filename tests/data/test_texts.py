@@ -79,6 +79,13 @@ def test_accents_and_line_ends_give_the_same_tokens_however_they_are_stored(tmp_
     np.testing.assert_array_equal(one.train["x"], other.train["x"])
 
 
+def test_a_text_beside_other_columns_is_not_taken_for_categories(tmp_path):
+    path = write_csv(
+        tmp_path / "a.csv", text=["so so"] * 9, stars=[5, 1, 1] * 3, label=[0, 1, 1] * 3
+    )
+    assert load(path, **refusal(path, "unclear whether")).tokenizer is not None
+
+
 def test_a_private_run_learns_no_vocabulary_and_no_length(tmp_path):
     private = {"dataset": write_texts(tmp_path / "a.csv"), "text_column": "text", "dry_run": True}
     private |= {"dp_clip": 1, "dp_noise": 1, "classes": ["food", "pets"], "quiet": True}

@@ -157,9 +157,9 @@ def find_columns(table: JoinedTable, images: NamedImages, reading: Reading) -> C
         column := _image_names(table, images, free, kinds, reading)
     ):
         inputs, kinds[column] = [column], "image name"
-    inputs = inputs or _find_inputs(
-        table, rest, kinds, [*stated_categories], found["label"], reading
-    )
+    if not inputs:
+        inputs = _find_inputs(table, rest, kinds, [*stated_categories], found["label"], reading)
+        _refuse_unnamed_prose([name for name in free if name in inputs and kinds[name] == "text"])
     if odd := [name for name in stated_categories if name not in inputs]:
         raise InputError(f"--categories names {odd[0]}, which is no input.")
     roles = ", ".join(f"{called(name)} is the {role}" for role, name in found.items())
@@ -184,6 +184,16 @@ def _only_prose(table: JoinedTable, free: list[str], label: str, reading: Readin
     if len(free) != 1 or not _matches(_PROSE, free[0]) or reading.categories or reading.private:
         return None
     return free[0] if _judged_kind(table, free[0]) == "text" else None
+
+
+def _refuse_unnamed_prose(categorical: list[str]) -> None:
+    """Refuses to take a column that is called text for categories, unless that was stated."""
+    for name in categorical:
+        if _matches(r"texts?|sentence", name):
+            raise InputError(
+                f"it is unclear whether {called(name)} is the input. To read that alone, as text, "
+                f"give --text-column={name}. Or choose the features with --input-columns."
+            )
 
 
 def _with_prose(found: dict[str, str], names: list[str], reading: Reading) -> Columns:
@@ -265,9 +275,11 @@ def _find_inputs(
         fix = "Name all features with --input-columns"
         if reading.private:
             fix = f"State a private run's categories, as in --categories {lost[0]}=A,B,C"
+        prose = [name for name in lost if _matches(_PROSE, name)]
+        as_text = f" To read {prose[0]} alone, give --text-column={prose[0]}." if prose else ""
         reading.refuse_unless_lenient(
             f"{some(lost, 10)} would be left out, since the input is {some(inputs)}. {fix}, or do "
-            f"without them: --input-columns={_as_flag(inputs, names)}."
+            f"without them: --input-columns={_as_flag(inputs, names)}.{as_text}"
         )
     return inputs
 

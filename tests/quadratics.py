@@ -15,7 +15,8 @@ from fedjax_act.config.parts.rule import ALGORITHMS
 from fedjax_act.config.settle import resolve
 from fedjax_act.config.user_code import UserCode
 
-NAMES = [name for name, method in ALGORITHMS.items() if not method.centralized]
+# The rules of LoRA need a model with adapters, which test_lora.py has.
+NAMES = [name for name in ALGORITHMS if name != "centralized" and not name.endswith("-lora")]
 SIZES = np.array([2, 7, 0, 3, 12])
 CURVATURES = np.array([[1, 3], [2, 0.5], [9, 9], [4, 1], [0.5, 2]])
 CENTRES = np.array([[1, -2], [3, 0], [9, 9], [-1, 4], [0.5, 1]])

@@ -60,7 +60,8 @@ def test_each_algorithm_takes_each_normalisation_or_says_why_not(stripes):
     for algorithm in ALGORITHMS:
         for norm in NORMS:
             try:
-                config = Config(model=f"{OWN}:Open", algorithm=algorithm, norm=norm, crop_padding=0)
+                own = {"algorithm": algorithm, "lora": 2 if algorithm.endswith("-lora") else None}
+                config = Config(model=f"{OWN}:Open", norm=norm, crop_padding=0, **own)
                 # BN and NPN have every kind of variable. FedBN looks into a user's model.
                 if norm in ("bn", "npn") or algorithm == "fedbn":
                     built = build_experiment(config, dataset)

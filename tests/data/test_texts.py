@@ -81,7 +81,10 @@ def test_accents_and_line_ends_give_the_same_tokens_however_they_are_stored(tmp_
 
 def test_a_text_beside_other_columns_is_not_taken_for_categories(tmp_path):
     path = write_csv(
-        tmp_path / "a.csv", text=["so so"] * 9, stars=[5, 1, 1] * 3, label=[0, 1, 1] * 3
+        tmp_path / "a.csv",
+        text=["so so", "bad", "bad"] * 3,
+        stars=[5, 1, 1] * 3,
+        label=[0, 1, 1] * 3,
     )
     assert load(path, **refusal(path, "unclear whether")).tokenizer is not None
 

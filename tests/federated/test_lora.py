@@ -79,7 +79,7 @@ def test_a_rule_agrees_with_a_numpy_loop(name):
     frozen, variables = fa.add_adapters(jax.random.key(1), whole, 2, residual=name == "fedex")
     lora = fa.LoRA(Plain(), frozen, SCALE)
     rule = {"fedavg": fa.Rule, "ffa": fa.FFALoRA, "fedex": fa.FedExLoRA, "fedsa": fa.FedSALoRA}
-    options = {"epochs": STEPS, "batch_size": 8, "aggregation": "samples"}
+    options = {"epochs": STEPS, "batch_size": 8, "aggregation": "samples", "client_chunk": 2}
     algorithm = fa.federate(rule[name](), fa.classifier(lora), optax.sgd(RATE), **options)
     state = algorithm.init(jax.random.key(2), variables, clients=3)
     cohort = cohort_of(fa.Clients.from_indices(HOLDINGS), jnp.arange(3))

@@ -41,7 +41,7 @@ def test_the_manuals_task_goes_through_run_sweep_report_and_export(
     assert rmse < 0.8 * data.test["y"].std()
     assert run.summary["best_rmse"] == min(line["test_rmse"] for line in run.metrics)
     told = capsys.readouterr().out
-    assert f"Final rmse {run.summary['final_rmse']:.4g}" in told
+    assert f"Final RMSE {run.summary['final_rmse']:.4g}" in told
     assert "accuracy" not in told + str(run.summary) + str(run.metrics)
 
     Path("sweep.toml").write_text("[grid]\nweight_decay = [0, 3]\nseed = [0, 1]")

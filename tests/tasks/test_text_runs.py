@@ -58,7 +58,7 @@ def test_a_language_model_resumes_from_the_host_and_is_reported(options, tmp_pat
     fa.run(out=tmp_path / "parts", resume=True, rounds=6, quiet=True)
     assert_same_run(tmp_path / "parts", whole.folder, 1e-5)
     assert execute(["report", str(whole.folder), "--score=perplexity", "--most-pictures=0"]) == 0
-    assert "Perplexity (lower is better)" in (whole.folder / "report.md").read_text()
+    assert "client perplexity (lower is better)" in (whole.folder / "report.md").read_text()
 
 
 @pytest.mark.parametrize(

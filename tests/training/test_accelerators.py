@@ -43,7 +43,7 @@ def test_the_round_lowers_with_no_callback_and_only_the_aggregations_collectives
     assert not re.search(r"custom_call @\S*callback", module)
     collectives = {name for name in operations if re.match("all_|collective_|reduce_scatter", name)}
     assert collectives == {"all_reduce", "all_gather"}
-    # Each variable's update; each client's loss and finiteness.
+    # Each variable's update; each client's loss, its weight and its finiteness.
     variables = [leaf.shape for leaf in jax.tree.leaves(state.variables)]
     assert shapes("all_reduce", module) == sorted(variables)
-    assert shapes("all_gather", module) == [(1, 5)] * 2
+    assert shapes("all_gather", module) == [(1, 5)] * 3

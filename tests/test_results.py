@@ -21,6 +21,7 @@ from experiments.rebuild.docs import rebuilt_files
 from experiments.rebuild.runs import Results, Scores
 from experiments.rebuild.verdicts import verdict
 from fedjax_act.config.parts.privacy import usual_delta
+from fedjax_act.config.presets import INIT_OPTIONS
 from fedjax_act.report.intervals import Value
 from fedjax_act.report.records import read_records
 from fedjax_act.storage.resume import fixed_options
@@ -49,13 +50,19 @@ def test_a_studys_runs_are_those_of_its_sweep_file(folder):
         # A run records the noise that its budget gave it, and its delta.
         noise = {"dp_noise": None, "dp_delta": config.dp_delta or usual_delta(config)}
         noise = noise if config.dp_epsilon else {}
-        return config.rounds, config.dp_epsilon, *(fixed_options(config) | noise).values()
+        options = fixed_options(config) | noise | dict.fromkeys(from_files)
+        return config.rounds, config.dp_epsilon, *options.values()
 
     def setting(config):
         return identity(replace(config, seed=0, lr=1))
 
     planned = read_sweep(EXPERIMENTS / "claims" / f"{folder.name}.toml", {})
     records = read_records([folder])[0]
+    # The text and a pretrained encoder decide these, and a sweep file does not.
+    from_files = ()
+    if "vocabulary" in records[0].saved.about.get("input", {}):
+        from_files = INIT_OPTIONS if planned[0].config.init else ("clients", "standardize")
+        from_files += ("crop_padding", "flip")
     runs = [identity(run.config) for run in records]
     assert len(runs) == len(set(runs)) > 0
     if any(run.pick for run in records):  # Of each setting's candidates, one rate remains.

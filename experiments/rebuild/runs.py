@@ -37,7 +37,8 @@ class Scores:
         """Returns a difference, in bold if its interval leaves out 0."""
         mean, margin, *_ = self.interval
         text = self.text(signed=True)
-        return f"**{text}**" if margin is not None and abs(mean) > margin else text
+        is_clear = mean is not None and margin is not None and abs(mean) > margin
+        return f"**{text}**" if is_clear else text
 
 
 class Results:

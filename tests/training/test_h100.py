@@ -18,7 +18,7 @@ import fedjax_act as fa
 from fedjax_act.config.config import Config
 from fedjax_act.nn.kernels.build import kernel_choice
 from fedjax_act.training.experiment import build_experiment
-from fedjax_act.training.feeds import side_by_side
+from fedjax_act.training.feeds import PlacedRun, side_by_side
 from fedjax_act.training.measured import COMMAND_BUFFERS
 from fedjax_act.training.tuning import compiler_options, fit_of, shrink, tune
 
@@ -111,7 +111,7 @@ def compiled_round(experiment, runs=1, whole=False):
     options["xla_early_exit_with_layouts"] = not (
         whole or os.environ["FEDJAX_ACT_TEST_H100"] == "whole"
     )
-    return compiled_for(mesh, round, [(state, inputs)] * runs, data, **options)
+    return compiled_for(mesh, round, [PlacedRun(state, inputs)] * runs, data, **options)
 
 
 def cudnn_calls(compiled):

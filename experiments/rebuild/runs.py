@@ -98,8 +98,7 @@ def final(run: Record) -> float:
 def picked_rate(run: Record) -> str:
     """Returns a tuned run's learning rate, with a mark if it is the lowest or highest tried."""
     assert run.pick is not None
-    tried = [trial.values["lr"] for trial in run.pick.trials]
-    return f"{run.config.lr:g}{'†' if run.config.lr in (min(tried), max(tried)) else ''}"
+    return f"{run.config.lr:g}{'†' if run.pick.at_edge else ''}"
 
 
 def last(metric: str) -> Measure:

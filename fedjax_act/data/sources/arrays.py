@@ -155,12 +155,10 @@ def _channels_last(name: str, images: np.ndarray) -> np.ndarray:
 
 def read_labels(name: str, labels: np.ndarray, count: int, kind: LabelKind) -> np.ndarray:
     """Returns `count` labels. Classes are integers or texts, from those, floats or one-hot rows."""
+    if kind != CLASSES and labels.dtype.kind == "f":
+        return _one_each(name, labels, count)
     if kind != CLASSES:
-        return (
-            _one_each(name, labels, count)
-            if labels.dtype.kind == "f"
-            else read_names(name, labels, count)
-        )
+        return read_names(name, labels, count)
     if labels.ndim == 2 and len(labels) == count and labels.shape[1] > 1:
         is_hot = labels == 1
         is_one_hot = (is_hot.sum(1) == 1) & (is_hot | (labels == 0)).all(1)

@@ -23,9 +23,11 @@ with collection_paused():
     from fedjax_act.federated.adapters import add_adapters
     from fedjax_act.federated.algorithms.apfl import APFL
     from fedjax_act.federated.algorithms.ditto import Ditto
+    from fedjax_act.federated.algorithms.fedasync import FedAsync
     from fedjax_act.federated.algorithms.fedavg import fedavg
     from fedjax_act.federated.algorithms.fedbabu import FedBABU
     from fedjax_act.federated.algorithms.fedbn import FedBN, fedbn
+    from fedjax_act.federated.algorithms.fedbuff import FedBuff
     from fedjax_act.federated.algorithms.feddyn import FedDyn
     from fedjax_act.federated.algorithms.fedex_lora import FedExLoRA
     from fedjax_act.federated.algorithms.fedexp import FedExP
@@ -50,9 +52,16 @@ with collection_paused():
     from fedjax_act.federated.constraints import Constraints
     from fedjax_act.federated.federate import federate
     from fedjax_act.federated.loss import LossOutput
-    from fedjax_act.federated.rule import Reply, Rule, Tally
-    from fedjax_act.federated.selection import poisson_sample, sample
-    from fedjax_act.federated.state import Algorithm, RoundInfo, State
+    from fedjax_act.federated.rule import Arrival, Reply, Rule, Tally
+    from fedjax_act.federated.sampling import poisson_sample, sample
+    from fedjax_act.federated.schedule.availability import Availability
+    from fedjax_act.federated.schedule.drivers import Driver, asynchronous, synchronous
+    from fedjax_act.federated.schedule.timing import Job, JobTime, Speeds
+    from fedjax_act.federated.selection import Feedback, Population, Request, Selection
+    from fedjax_act.federated.selections.by_size import BySize
+    from fedjax_act.federated.selections.oort import Oort
+    from fedjax_act.federated.selections.power_of_choice import PowerOfChoice
+    from fedjax_act.federated.state import Algorithm, RoundInfo, State, Timeline
     from fedjax_act.federated.transforms.attacks import (
         alie,
         draw_attackers,
@@ -128,8 +137,11 @@ __all__ = [
     "VGG16",
     "Aggregator",
     "Algorithm",
+    "Arrival",
     "Attack",
+    "Availability",
     "BatchNorm",
+    "BySize",
     "Callback",
     "Classification",
     "Clients",
@@ -140,9 +152,12 @@ __all__ = [
     "ConvNet",
     "Dataset",
     "Ditto",
+    "Driver",
     "FFALoRA",
+    "FedAsync",
     "FedBABU",
     "FedBN",
+    "FedBuff",
     "FedDyn",
     "FedExLoRA",
     "FedExP",
@@ -154,7 +169,10 @@ __all__ = [
     "FedRep",
     "FedSALoRA",
     "FedSAM",
+    "Feedback",
     "InputError",
+    "Job",
+    "JobTime",
     "LGFedAvg",
     "LeNet",
     "Learner",
@@ -166,14 +184,18 @@ __all__ = [
     "Metric",
     "MobileNetV2",
     "NextToken",
+    "Oort",
     "PFedMe",
     "PerFedAvg",
+    "Population",
     "PopulationNorm",
+    "PowerOfChoice",
     "Privacy",
     "Progress",
     "QFedAvg",
     "Regression",
     "Reply",
+    "Request",
     "ResNet",
     "ResNet18",
     "RoundInfo",
@@ -181,12 +203,15 @@ __all__ = [
     "SavedRun",
     "SavedRuns",
     "Scaffold",
+    "Selection",
+    "Speeds",
     "Stack",
     "Standardized",
     "State",
     "Tally",
     "Task",
     "TensorBoard",
+    "Timeline",
     "Transform",
     "Transformer",
     "Visit",
@@ -198,6 +223,7 @@ __all__ = [
     "add_adapters",
     "add_noise",
     "alie",
+    "asynchronous",
     "bucketed",
     "calibrate",
     "centered_clip",
@@ -254,6 +280,7 @@ __all__ = [
     "shard_split",
     "sign",
     "sign_flip",
+    "synchronous",
     "task_loss",
     "top_k",
     "trimmed_mean",

@@ -35,6 +35,9 @@ class Purpose(enum.IntEnum):
     SECRET = 19
     FIT = 20
     UNSEEN = 21
+    SPEEDS = 22
+    JOB = 23
+    FAILURE = 24
 
 
 def derive(key: jax.Array, purpose: Purpose, *counters: ArrayLike) -> jax.Array:

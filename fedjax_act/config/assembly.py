@@ -6,23 +6,26 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
 from fedjax_act.config.config import Config
 from fedjax_act.config.form import Form
 from fedjax_act.config.hyperparameters import Hyperparameters, hyperparameters_of, option_values
-from fedjax_act.config.parts.clients import resolve_selection
+from fedjax_act.config.parts.clients import resolve_sampler
 from fedjax_act.config.parts.data import resolve_augmentation
 from fedjax_act.config.parts.model import Model, resolve_model
 from fedjax_act.config.parts.norm import build_constraints
 from fedjax_act.config.parts.optimizer import Optimizer, resolve_optimizer
 from fedjax_act.config.parts.rule import Method, resolve_method
+from fedjax_act.config.parts.schedule import ScheduleParts, resolve_schedule
 from fedjax_act.config.parts.task import resolve_task
 from fedjax_act.config.parts.uploads import Stages, resolve_stages
 from fedjax_act.config.user_code import UserCode
 from fedjax_act.data.augment import Augment
 from fedjax_act.federated.federate import federate
 from fedjax_act.federated.loss import Loss
-from fedjax_act.federated.selection import Selection
+from fedjax_act.federated.sampling import Sampler
+from fedjax_act.federated.schedule.scheduler import Scheduler
 from fedjax_act.federated.state import Algorithm
 from fedjax_act.tasks.task import Task
 
@@ -41,7 +44,8 @@ class Parts:
     model: Model
     method: Method
     optimizer: Optimizer
-    selection: Selection
+    sampler: Sampler
+    schedule: ScheduleParts
     stages: Stages
 
     def network(
@@ -73,6 +77,24 @@ class Parts:
             **self.stages.build(values) | options,
         )
 
+    def scheduler(self, hyperparameters: Hyperparameters, algorithm: Algorithm) -> Scheduler:
+        """Makes what plans the algorithm's rounds, for a run that `is_scheduled`."""
+        config = self.config
+        return Scheduler(
+            algorithm=algorithm,
+            terms=self.schedule.build(option_values(config, hyperparameters)),
+            sizes=hyperparameters["client_sizes"],
+            seen=hyperparameters.get("seen_ids", jnp.arange(config.clients)),
+            size=config.cohort_size,
+            concurrency=config.clients_at_work if config.is_asynchronous else None,
+        )
+
+    @property
+    def relative_work(self) -> float:
+        """A round's computing as a multiple of FedAvg's."""
+        epochs = 1 if self.config.local_steps else self.config.local_epochs
+        return self.method.build_rule(vars(self.config)).relative_work(epochs)
+
     def for_adapting(
         self, hyperparameters: Hyperparameters, loss: Loss, **options: Any
     ) -> Algorithm:
@@ -95,7 +117,8 @@ def resolve_parts(config: Config, form: Form, code: UserCode) -> Parts:
         model=resolve_model(config, form, code),
         method=resolve_method(config, code),
         optimizer=resolve_optimizer(config, code),
-        selection=resolve_selection(config),
+        sampler=resolve_sampler(config),
+        schedule=resolve_schedule(config, code),
         stages=resolve_stages(config, form.classes, code),
     )
 

@@ -14,6 +14,7 @@ from fedjax_act.config.parts.optimizer import OptimizerOptions
 from fedjax_act.config.parts.privacy import PrivacyOptions
 from fedjax_act.config.parts.rule import RuleOptions, check_rule_options
 from fedjax_act.config.parts.run import HardwareOptions, RunOptions
+from fedjax_act.config.parts.schedule import UNIFORM, ScheduleOptions, buffer_size, is_asynchronous
 from fedjax_act.config.parts.task import TaskOptions
 from fedjax_act.config.parts.uploads import NONE, StageOptions
 from fedjax_act.nn.models.registry import can_choose
@@ -28,6 +29,7 @@ class Config(
     RunOptions,
     StageOptions,
     PrivacyOptions,
+    ScheduleOptions,
     RuleOptions,
     ClientOptions,
     DataOptions,
@@ -66,7 +68,7 @@ class Config(
         if self.fine_tune_epochs:
             training.append(f"{self.fine_tune_epochs}-epoch fine-tuning")
         if not self.method.centralized:
-            training.append(f"{self.cohort_size} of {self.seen_clients} clients a round")
+            training += self._describe_cohorts()
             if self.unseen_clients:
                 training.append(f"{self.clients - self.seen_clients} more unseen")
             training.append(self.describe_split())
@@ -76,6 +78,36 @@ class Config(
         if self.attack != NONE:
             training.append(f"under {self.attack}")
         return f"{network} on {Path(self.dataset).name}: {', '.join(training)}"
+
+    def _describe_cohorts(self) -> list[str]:
+        among = f"{self.clients_at_work} of {self.seen_clients} clients"
+        phrases = [f"{among} a round"]
+        if self.is_asynchronous:
+            phrases = [f"{among} at work", f"a buffer of {self.cohort_size}"]
+        if self.selection != UNIFORM:
+            phrases.append(f"selection {self.selection}")
+        if self.deadline is not None:
+            phrases.append(f"a deadline of {self.deadline:g} s")
+        return phrases
+
+    @property
+    def is_asynchronous(self) -> bool:
+        return is_asynchronous(self)
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether its state has a schedule. Without one, its cohorts follow from the key alone."""
+        asked = self.has_clock, self.selection != UNIFORM, self.failure_rate, self.is_asynchronous
+        return any(asked)
+
+    @property
+    def clients_at_work(self) -> int:
+        return (self.concurrency if self.is_asynchronous else None) or self.participants
+
+    @property
+    def cohort_size(self) -> int:
+        """The number of replies that a round applies, if none is lost."""
+        return buffer_size(self) if self.is_asynchronous else self.participants
 
     @property
     def reads_privately(self) -> bool:

@@ -14,12 +14,16 @@ from fedjax_act.federated.transforms.attacks import draw_attackers
 # By the options' names. The rule's traced arguments are a dict under "algorithm_args", and
 # who attacks is under "attacker_ids". With unseen clients, there are "seen_ids" and "unseen_ids".
 # A run adds its "scaling", a private one its "secret", and one with LoRA its "frozen" weights.
+# One with a schedule adds the "client_sizes", and any "speeds" and "availability".
 Hyperparameters: TypeAlias = dict[str, Any]
 
 TRACED_OPTIONS = options_with(Role.TRACED)
 # Where one of these is 0 or None, the round lacks what it controls, and so compiles apart.
-_ABSENT_AT_ZERO = ("momentum", "clip_norm")
-_ABSENT_AT_NONE = ("dp_noise", "dp_clip", "attack_scale", "robust_radius", "fine_tune_lr")
+_ABSENT_AT_ZERO = ("momentum", "clip_norm", "failure_rate")
+_ABSENT_AT_NONE = (
+    *("dp_noise", "dp_clip", "attack_scale", "robust_radius"),
+    *("fine_tune_lr", "deadline"),
+)
 _NOT_COMPILED = options_with(Role.TRACED, Role.HOST, Role.RECORDING)
 PRESENT = 0.5  # stands for any value but 0
 

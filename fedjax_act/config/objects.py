@@ -14,11 +14,13 @@ import optax
 from fedjax_act.config.arguments import check_arguments, parameters_of
 from fedjax_act.config.fingerprint import digest, fingerprint
 from fedjax_act.config.parts.rule import ALGORITHMS
+from fedjax_act.config.parts.schedule import SELECTIONS
 from fedjax_act.config.parts.task import TASKS
 from fedjax_act.config.user_code import UNNAMED, UserCode
 from fedjax_act.data.sources.in_memory import hold
 from fedjax_act.errors import InputError
 from fedjax_act.federated.rule import Rule
+from fedjax_act.federated.selection import Selection
 from fedjax_act.federated.transforms.transform import Aggregator, Attack, Transform
 from fedjax_act.nn.activations import ACTIVATIONS
 from fedjax_act.tasks.task import Task
@@ -37,6 +39,8 @@ _INSTANCES = {
     "attack": Attack,
     "robust": Aggregator,
     "compression": Transform,
+    "timing": (),
+    "selection": Selection,
 }
 
 
@@ -52,7 +56,7 @@ def name_object(option: str, value: Any, code: UserCode) -> dict[str, Any]:
         return {option: name}
     if not (callable(value) or isinstance(value, _INSTANCES[option])):
         return {option: value}  # The option's own check refuses it.
-    if isinstance(value, Rule | Task):
+    if isinstance(value, Rule | Task | Selection):
         arguments = _arguments_that_remake(value)
         if isinstance(value, Rule) and arguments is not None:
             return name_object(option, type(value), code) | {"algorithm_args": arguments}
@@ -100,11 +104,12 @@ def _are_alike(first: Any, second: Any) -> bool:
 def _built_in_name(option: str, value: Any) -> str | None:
     rules = {name: method.rule.factory for name, method in ALGORITHMS.items()}
     tasks = {name: entry.factory for name, entry in TASKS.items()}
-    known = {"act": ACTIVATIONS, "algorithm": rules, "task": tasks}.get(option, {})
-    return next((name for name, each in known.items() if each is value), None)
+    selections = {name: entry.factory for name, entry in SELECTIONS.items()}
+    known = {"act": ACTIVATIONS, "algorithm": rules, "task": tasks, "selection": selections}
+    return next((name for name, each in known.get(option, {}).items() if each is value), None)
 
 
-def _arguments_that_remake(rule: Rule | Task) -> dict[str, Any] | None:
+def _arguments_that_remake(rule: Rule | Task | Selection) -> dict[str, Any] | None:
     """Returns the plain arguments from which the command line can make it again, if any do."""
     with suppress(Exception):  # A user's constructor may fail in any way.
         given = {name: getattr(rule, name) for name in parameters_of(type(rule))}
@@ -114,7 +119,7 @@ def _arguments_that_remake(rule: Rule | Task) -> dict[str, Any] | None:
     return None
 
 
-def _was_set(rule: Rule | Task, name: str, value: Any) -> bool:
+def _was_set(rule: Rule | Task | Selection, name: str, value: Any) -> bool:
     return value is not None or parameters_of(type(rule))[name].default is not None
 
 

@@ -19,6 +19,7 @@ from fedjax_act.config.fingerprint import digest, source_folders
 from fedjax_act.config.form import Form
 from fedjax_act.config.parts.task import USUAL_TASKS, resolve_task
 from fedjax_act.config.parts.uploads import NONE
+from fedjax_act.config.schedule_trial import SCHEDULE_PARTS, schedule_alone, trial_plan
 from fedjax_act.config.trials import (
     METHOD_PARTS,
     method_alone,
@@ -38,7 +39,12 @@ from fedjax_act.trees import PyTree
 from fedjax_act.version import versions
 
 # Each program, with the options whose code it checks.
-PROGRAMS = {"scoring": ("task",), "network": ("model", "act"), "round": METHOD_PARTS}
+PROGRAMS = {
+    "scoring": ("task",),
+    "network": ("model", "act"),
+    "round": METHOD_PARTS,
+    "schedule": SCHEDULE_PARTS,
+}
 
 
 def users_parts(config: Config, program: str) -> list[str]:
@@ -50,7 +56,7 @@ def program_checksums(
     config: Config, form: Form, code: UserCode, programs: Iterable[str] = PROGRAMS
 ) -> dict[str, str]:
     """Returns the checksum of each of these programs that has any of a user's code."""
-    tracers = {"scoring": _scoring, "network": _network, "round": _round}
+    tracers = {"scoring": _scoring, "network": _network, "round": _round, "schedule": _schedule}
     return {
         program: code.remembered(tracers[program], options_seen(config, program), form)
         for program in programs
@@ -64,6 +70,8 @@ def options_seen(config: Config, program: str) -> Config:
         return Config(task=config.task)
     if program == "network":
         return network_alone(config)
+    if program == "schedule":
+        return schedule_alone(config)
     # A built-in robust rule is traced differently for each kind of device.
     return method_alone(config if is_reference(config.robust) else replace(config, robust=NONE))
 
@@ -118,6 +126,11 @@ def _round(config: Config, form: Form, code: UserCode) -> str:
     state = jax.eval_shape(trial.start, variables)
     data = form.blank_batch(config.batch_size)
     return _checksum(_found(config, "round", code), start_and_train, variables, state, data)
+
+
+def _schedule(config: Config, form: Form, code: UserCode) -> str:
+    plan, shapes = trial_plan(config, code)
+    return _checksum(_found(config, "schedule", code), plan, *shapes)
 
 
 def _checksum(parts: list[Any], function: Callable[..., PyTree], *arguments: PyTree) -> str:

@@ -13,7 +13,9 @@ from fedjax_act.config.parts.clients import check_unseen, settle_clients
 from fedjax_act.config.parts.data import settle_data, settle_holdout
 from fedjax_act.config.parts.model import check_samples_fit
 from fedjax_act.config.parts.privacy import settle_privacy
+from fedjax_act.config.parts.schedule import resolve_schedule_options, settle_schedule
 from fedjax_act.config.parts.uploads import resolve_stages
+from fedjax_act.config.schedule_trial import try_schedule
 from fedjax_act.config.trials import model_cost, model_shapes, settle_network, try_task
 from fedjax_act.config.user_code import UserCode, is_reference
 from fedjax_act.data.dataset import Dataset
@@ -37,6 +39,8 @@ def settle(config: Config, dataset: Dataset, code: UserCode) -> tuple[Config, Fo
         config = replace(config, algorithm_args=with_defaults(config.algorithm_args, parameters))
     config = settle_clients(resolve(config), dataset, code)
     check_unseen(config)
+    config = settle_schedule(config, dataset, code)
+    try_schedule(config, code)
     config = settle_data(settle_holdout(config, dataset), form)
     resolve_stages(config, form.classes, code).check()
     return settle_privacy(config), form
@@ -56,6 +60,7 @@ def resolve(config: Config) -> Config:
     arguments = with_defaults(config.algorithm_args, config.method.parameters)
     if arguments != config.algorithm_args:
         config = replace(config, algorithm_args=arguments)
+    config = resolve_schedule_options(config)
     if config.method.centralized:
         config = replace(config, partition="dirichlet")  # With one client, it gives all the data.
         config = replace(config, unseen_clients=0, fine_tune_epochs=0)

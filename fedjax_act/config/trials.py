@@ -76,7 +76,7 @@ _METHOD_OPTIONS = (
 )
 _STACK_OPTIONS = (
     *("attack", "attackers", "robust", "robust_attackers", "bucket_size"),
-    *("clients", "participation", "unseen_clients"),
+    *("clients", "participation", "unseen_clients", "concurrency", "buffer"),
 )
 METHOD_PARTS = ("algorithm", "optimizer", "attack", "robust", "compression")
 _TRIAL_SAMPLES = 7  # Few models have as many outputs, so a sum over the wrong axis shows.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Generator, Hashable, Iterable
 from contextlib import contextmanager
 from functools import partial, reduce
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import flax.linen as nn
 import optax
@@ -21,7 +21,13 @@ from fedjax_act.data.partitions.from_file import SplitFile, read_split_file
 from fedjax_act.errors import InputError
 from fedjax_act.federated.rule import Rule
 
-CODE_OPTIONS = ("task", "model", "act", "algorithm", "optimizer", "attack", "robust", "compression")
+if TYPE_CHECKING:
+    from fedjax_act.data.sources.tabular.timing import TimingTable
+
+CODE_OPTIONS = (
+    *("task", "model", "act", "algorithm", "optimizer"),
+    *("attack", "robust", "compression", "timing", "selection"),
+)
 UNNAMED = "<object>"  # stands for the module of an object that has no name to import
 _Result = TypeVar("_Result")
 _imported: set[str] = set()  # the users' modules that this process has run
@@ -61,14 +67,19 @@ class UserCode:
         return UserCode, (self.objects, sent)
 
     def checksums(self, config: Any) -> dict[str, str]:
-        """Returns the checksums of the user's code and split file, by option."""
-        code = self.code_checksums(config, CODE_OPTIONS)
-        if not config.has_split_file:
-            return code
-        return code | {"partition": self.split_file(config.partition).checksum}
+        """Returns the checksums of the user's code, split file and timing table, by option."""
+        checksums = self.code_checksums(config, CODE_OPTIONS)
+        if config.has_split_file:
+            checksums["partition"] = self.split_file(config.partition).checksum
+        if config.timing_table:
+            checksums["timing_table"] = self.timing_table(config.timing_table).checksum
+        return checksums
 
     def split_file(self, path: str) -> SplitFile:
         return self.remembered(_read_split_file, path)
+
+    def timing_table(self, path: str) -> "TimingTable":
+        return self.remembered(_read_timing_table, path)
 
     def code_checksums(self, config: Any, options: Iterable[str]) -> dict[str, str]:
         named = {name: getattr(config, name) for name in options}
@@ -168,6 +179,13 @@ def blamed_on(flag: str, reference: str) -> Generator[None]:
 
 def _read_split_file(path: str, code: UserCode) -> SplitFile:
     return read_split_file(path)
+
+
+def _read_timing_table(path: str, code: UserCode) -> "TimingTable":
+    from fedjax_act.data.sources.tabular.timing import read_timing_table  # Arrow is slow to import.
+
+    with blamed_on("--timing", path):
+        return read_timing_table(Path(path).expanduser())
 
 
 def _import(module: str) -> Any:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import jax.core
@@ -131,6 +132,7 @@ class Cohort:
     state_row_count: int = field(metadata=_STATIC)  # the number of rows that `State` needs
     padded: bool = field(metadata=_STATIC)  # whether many members may have no sample
     has_own_rows: bool = field(default=False, metadata=_STATIC)  # as after `with_own_rows`
+    briefing: Any = None  # the `Briefing` of a round that a schedule has planned
 
     @property
     def sizes(self) -> jax.Array:

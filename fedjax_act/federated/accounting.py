@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 from fedjax_act.errors import InputError, check_number, check_whole
-from fedjax_act.federated.selection import poisson_room
+from fedjax_act.federated.sampling import poisson_room
 
 _DIGITS = 4  # of a calibrated noise, so that another machine finds the same
 _LEAST_NOISE, _MOST_NOISE = 1e-2, 1e6

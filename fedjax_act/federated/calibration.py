@@ -11,7 +11,7 @@ from fedjax_act.data.batching import batch_positions, shuffle
 from fedjax_act.data.clients import Clients
 from fedjax_act.errors import check_whole
 from fedjax_act.federated.loss import Variables
-from fedjax_act.federated.selection import sample
+from fedjax_act.federated.sampling import sample
 from fedjax_act.keys import Purpose, derive
 from fedjax_act.nn.adapter import Model, apply, around_layers
 from fedjax_act.nn.moments import channel_means, over_channels, over_real_samples, widened

@@ -11,15 +11,16 @@ import jax.numpy as jnp
 from fedjax_act.data.clients import Cohort
 from fedjax_act.errors import InputError
 from fedjax_act.federated.aggregation import WeightedSum, client_weight
+from fedjax_act.federated.briefing import Briefing
 from fedjax_act.federated.constants import with_stand_ins
 from fedjax_act.federated.constraints import constraint_handler
 from fedjax_act.federated.freezing import Fixed
 from fedjax_act.federated.keywords import Options
-from fedjax_act.federated.local import LocalState, LocalTraining, Samples, count_steps
+from fedjax_act.federated.local import LocalState, LocalTraining, Samples
 from fedjax_act.federated.loss import Variables
 from fedjax_act.federated.mapping import Client, Upload, choose_chunk, default_room, map_clients
 from fedjax_act.federated.recipe import Recipe
-from fedjax_act.federated.rule import check_metrics, check_reply, overrides
+from fedjax_act.federated.rule import Arrival, check_metrics, check_reply, overrides
 from fedjax_act.federated.stages import Sent, flat, zero_unless
 from fedjax_act.federated.state import State, tables_of
 from fedjax_act.federated.visit import Visit
@@ -64,13 +65,18 @@ def map_cohort(
     room = default_room(min(options.batch_size, options.micro_batch_size or options.batch_size))
     devices = 1 if mesh is None else mesh.size
     chunk = choose_chunk(options.client_chunk, len(cohort.ids), room, devices)
-    clients = Client(cohort.ids, cohort.state_rows, cohort.members.starts, cohort.sizes)
+    briefing = cohort.briefing or Briefing()
+    if chunk > 1:
+        briefing = briefing.for_vmap()
+    own = briefing._replace(models=None)
+    clients = Client(cohort.ids, cohort.state_rows, cohort.members.starts, cohort.sizes, own)
 
-    def on_client(shared: tuple[Fixed, State, Samples], client: Client) -> Upload:
-        fixed, state, samples = shared
+    def on_client(shared: tuple[Fixed, State, Samples, PyTree], client: Client) -> Upload:
+        fixed, state, samples, models = shared
+        client = client._replace(briefing=client.briefing._replace(models=models))
         return work(replace(recipe, fixed=fixed), state, samples, client)
 
-    shared = (recipe.fixed, state, Samples(data, cohort.members))
+    shared = (recipe.fixed, state, Samples(data, cohort.members), briefing.models)
     on_cores = mesh is None and is_worth_sharing(
         (state.variables, recipe.fixed.frozen), data, _most_samples(options, cohort)
     )
@@ -91,6 +97,8 @@ def visit_client(recipe: Recipe, state: State, samples: Samples, client: Client)
         update, transform_state = stages.transformed(sent.update, transform_state, state, client.id)
         sent = sent._replace(update=update)
         finite &= all_finite(update)
+    if client.briefing.versions is not None or overrides(recipe.rule, "on_arrival"):
+        sent = sent._replace(update=_on_arrival(recipe, state, visit, sent.update))
     # A client without samples counts for nothing, so a rule may divide by its steps.
     finite |= client.size == 0
     weight = jnp.where(finite, client_weight(options.aggregation, client.size), 0)
@@ -123,7 +131,7 @@ def adapted_models(recipe: Recipe, state: State, data: PyTree, cohort: Cohort) -
     """Returns the models with which the members are tested, stacked."""
 
     def adapted(recipe: Recipe, state: State, samples: Samples, client: Client) -> Variables:
-        visit = _arrive(recipe, state, samples, client)
+        visit = _first_visit(recipe, state, samples, client)
         variables = dict(recipe.rule.adapt(visit))
         check_like("adapt's result", variables, visit.own)
         if epochs := recipe.options.fine_tune_epochs:
@@ -174,9 +182,26 @@ def _in_last_round(state: State) -> State:
     return replace(state, round=jnp.maximum(state.round - 1, 0))
 
 
-def _arrive(recipe: Recipe, state: State, samples: Samples, client: Client) -> Visit:
+def _at_start(state: State, briefing: Briefing) -> State:
+    """Returns the state with the server's part as it was when one member started."""
+    if briefing.versions is None:
+        return state
+    return replace(state, round=briefing.versions, **briefing.own_model()._asdict())
+
+
+def _on_arrival(recipe: Recipe, state: State, visit: Visit, update: Variables) -> Variables:
+    """Returns what the rule makes of one upload on the server."""
+    start, server = map(recipe.sharing.uploaded, (visit.server, state.variables))
+    arrival = Arrival(client=visit.client, staleness=visit.staleness, start=start, server=server)
+    result = dict(recipe.rule.on_arrival(arrival, update))
+    check_like("on_arrival's result", result, update)
+    return result
+
+
+def _first_visit(recipe: Recipe, state: State, samples: Samples, client: Client) -> Visit:
     """Returns what the client knows before it trains."""
     options, rule = recipe.options, recipe.rule
+    now, state = state.round, _at_start(state, client.briefing)
     memory = take_rows(state.client_memory, client.row)
     own = rule.personalize(state.variables, memory)
     training = LocalTraining(
@@ -191,6 +216,7 @@ def _arrive(recipe: Recipe, state: State, samples: Samples, client: Client) -> V
         round=state.round,
         spoil=recipe.stages.batch_attack(client.id),
         reason_not_to_fit=_IGNORES_THE_SERVER if _ignores_server(recipe, own, memory) else None,
+        most_steps=client.briefing.steps,
     )
     return Visit(
         own=own,
@@ -199,7 +225,8 @@ def _arrive(recipe: Recipe, state: State, samples: Samples, client: Client) -> V
         server_memory=rule.broadcast(state.server_memory),
         client_memory=memory,
         round=state.round,
-        steps=count_steps(options, client.size),
+        staleness=now - state.round,
+        steps=training.steps,
         client=client.id,
         size=client.size,
         key=derive(state.key, Purpose.RULE_CLIENT, state.round, client.id),
@@ -214,7 +241,7 @@ def _train(
 ) -> tuple[Visit, LocalState]:
     """Runs the round's own training. The visit that comes back is the one for the reply."""
     rule = recipe.rule
-    visit = _arrive(recipe, state, samples, client)
+    visit = _first_visit(recipe, state, samples, client)
     if visit._trainer.reason_not_to_fit:  # Without a `fit`, it may mean to train clients apart.
         warnings.warn(_IGNORES_THE_SERVER, stacklevel=1)
     start = rule.start_from(visit)

@@ -67,6 +67,7 @@ def federate(
         adapted=whole.adapted,
         join=whole.join,
         predict=whole.predict,
+        _recipe=whole.recipe,
     )
 
 
@@ -107,6 +108,8 @@ class _WholeModel:
 
     def step(self, state: State, data: PyTree, cohort: Cohort) -> tuple[State, RoundInfo]:
         recipe = self._without_constants(state, data)
+        if cohort.briefing is not None:
+            cohort = replace(cohort, briefing=cohort.briefing.on_variables(recipe.fixed.inside))
         state, info = rounds.step(recipe, on_models(state, recipe.fixed.inside), data, cohort)
         return on_models(state, recipe.fixed.outside), info
 

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_act.data.clients import Cohort, without_samples
+from fedjax_act.errors import InputError
+from fedjax_act.federated.rule import Rule, overrides
 from fedjax_act.federated.stages import (
     Replies,
     Sent,
@@ -20,6 +22,17 @@ from fedjax_act.federated.state import State
 from fedjax_act.federated.transforms.transform import Stack
 from fedjax_act.keys import Purpose
 from fedjax_act.trees import PyTree, all_finite, take_rows
+
+NEEDS_A_WHOLE_ROUND = (
+    "an attack that forges needs all honest uploads of a round at once, and replies that arrive "
+    "one by one do not give it those. Choose another attack."
+)
+
+
+def check_can_forge(rule: Rule, cohort: Cohort) -> None:
+    is_asynchronous = cohort.briefing is not None and cohort.briefing.versions is not None
+    if is_asynchronous or overrides(rule, "on_arrival"):
+        raise InputError(NEEDS_A_WHOLE_ROUND)
 
 
 def train_with_forgers(

@@ -45,17 +45,19 @@ class LocalState(NamedTuple):
     prepared: PyTree  # what `Rule.each_step` carries, or None if the rule has none
 
 
-def count_steps(options: Options, size: jax.Array) -> jax.Array:
-    """Returns the number of steps that a client of this size takes in a round."""
+def count_steps(options: Options, size: jax.Array, most: jax.Array | None = None) -> jax.Array:
+    """Returns the steps of a client of this size in a round, if a deadline leaves it the `most`."""
     if options.local_steps is None:
-        return options.epochs * count_batches(size, options.batch_size)
-    return jnp.where(size > 0, options.local_steps, 0)
+        steps = options.epochs * count_batches(size, options.batch_size)
+    else:
+        steps = jnp.where(size > 0, options.local_steps, 0)
+    return steps if most is None else jnp.minimum(steps, most)
 
 
-def count_samples(options: Options, size: jax.Array) -> jax.Array:
+def count_samples(options: Options, size: jax.Array, most: jax.Array | None = None) -> jax.Array:
     """Returns the number of real samples in those steps."""
     per_epoch = jnp.maximum(count_batches(size, options.batch_size), 1)
-    epochs, more_steps = jnp.divmod(count_steps(options, size), per_epoch)
+    epochs, more_steps = jnp.divmod(count_steps(options, size, most), per_epoch)
     return epochs * size + more_steps * options.batch_size
 
 
@@ -97,6 +99,11 @@ class LocalTraining:
     spoil: Callable[[PyTree], PyTree]  # what an attack does to each of its batches
     trainable: Sequence[str] | None = None  # patterns of the layers that move; None for all
     reason_not_to_fit: str | None = None
+    most_steps: jax.Array | None = None  # those that a deadline leaves, or None for all
+
+    @property
+    def steps(self) -> jax.Array:
+        return count_steps(self.options, self.client.size, self.most_steps)
 
     def another(
         self,
@@ -128,13 +135,14 @@ class LocalTraining:
             options=options,
             optimizer=self.optimizer if optimizer is None else check_optimizer(optimizer),
             trainable=trainable,
+            most_steps=self.most_steps if epochs is None and steps is None else None,
             key=derive(self.key, Purpose.FIT, order) if order else self.key,
         )
 
     def fit(self, visit: Visit, start: Variables) -> Variables:
         if not (isinstance(start, dict) and "params" in start):
             raise InputError('visit.fit starts from all variables: a dict with "params" in it.')
-        visit = replace(visit, steps=count_steps(self.options, self.client.size))
+        visit = replace(visit, steps=self.steps)
         return self.train(visit, self.learner(start)).learner.variables
 
     def learner(self, variables: Variables) -> Learner:
@@ -243,7 +251,10 @@ class LocalTraining:
 
         def run_epoch(epoch: jax.Array, state: LocalState) -> LocalState:
             most_steps = math.ceil(capacity / batch_size) if equal else None
-            return repeat(partial(run_step, order_in(epoch), epoch), state, per_epoch, most_steps)
+            steps = per_epoch
+            if self.most_steps is not None:
+                steps = jnp.minimum(per_epoch, visit.steps - epoch * per_epoch)
+            return repeat(partial(run_step, order_in(epoch), epoch), state, steps, most_steps)
 
         def run_next_step(number: jax.Array, carried: PyTree) -> PyTree:
             """Goes through the same batches as epochs would."""

@@ -12,6 +12,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from fedjax_act.data.batching import batch_positions, even_size
 from fedjax_act.federated.aggregation import WeightedSum, weighted_sum
+from fedjax_act.federated.briefing import Briefing
 from fedjax_act.loops import largest_side_by_side
 from fedjax_act.nn.kernels.shared_scan import shared_scan
 from fedjax_act.trees import PyTree, take_rows
@@ -27,6 +28,7 @@ class Client(NamedTuple):
     row: jax.Array  # in the tables of `State`
     start: jax.Array  # of its samples in `Clients.held`
     size: jax.Array
+    briefing: Briefing = Briefing()  # without the models, which all members share
 
 
 class Upload(NamedTuple):

@@ -13,8 +13,9 @@ import optax
 from fedjax_act.data.clients import Cohort, without_samples
 from fedjax_act.errors import InputError, check_whole
 from fedjax_act.federated.aggregation import client_weight, weighted_mean
+from fedjax_act.federated.briefing import Briefing
 from fedjax_act.federated.cohort_training import first_memory, map_cohort, visit_client
-from fedjax_act.federated.forgery import train_with_forgers
+from fedjax_act.federated.forgery import check_can_forge, train_with_forgers
 from fedjax_act.federated.local import count_samples, moving_part
 from fedjax_act.federated.loss import Variables
 from fedjax_act.federated.recipe import Recipe
@@ -56,10 +57,11 @@ def init(recipe: Recipe, key: jax.Array, variables: Variables, clients: int | No
 
 
 def step(recipe: Recipe, state: State, data: PyTree, cohort: Cohort) -> tuple[State, RoundInfo]:
-    """Runs one synchronous round."""
+    """Runs one round. Its members start from the server's model, unless they are briefed."""
     cohort = without_samples(cohort, state.diverged)  # A diverged run may be scanned on.
     train = partial(train_cohort, recipe, state, data)
     if recipe.stages.forges:
+        check_can_forge(recipe.rule, cohort)
         replies = train_with_forgers(train, recipe.stages, state, cohort)
     else:
         replies = train(cohort)
@@ -67,7 +69,7 @@ def step(recipe: Recipe, state: State, data: PyTree, cohort: Cohort) -> tuple[St
 
 
 def train_cohort(recipe: Recipe, state: State, data: PyTree, cohort: Cohort) -> Replies:
-    """Trains each member from the server's model, and gathers what they reply."""
+    """Trains each member, and gathers what they reply."""
     summed, outcomes = map_cohort(visit_client, recipe, state, data, cohort)
     has_trained = ~outcomes.diverged & (cohort.sizes > 0)
     return Replies(
@@ -76,7 +78,7 @@ def train_cohort(recipe: Recipe, state: State, data: PyTree, cohort: Cohort) -> 
         finite=~outcomes.diverged,
         loss_sums=outcomes.loss_sum,
         loss_weights=outcomes.loss_weight,
-        samples=count_samples(recipe.options, cohort.sizes),
+        samples=count_samples(recipe.options, cohort.sizes, (cohort.briefing or Briefing()).steps),
         metrics=weighted_mean(summed.total.metrics, summed.weight),
         kept=outcomes.kept,
         keeps=dict.fromkeys(TABLES, has_trained),
@@ -95,7 +97,10 @@ def apply(recipe: Recipe, state: State, replies: Replies) -> tuple[State, RoundI
     good = ~state.diverged & _counts(recipe, replies, weights)
     good &= all_finite((moved["variables"], moved["tested_variables"], moved["server_memory"]))
     moved["server_stage_state"] = stage_state
-    after = optax.tree.where(good, moved, {name: getattr(state, name) for name in moved})
+    moves = good
+    if cohort.briefing is not None and not recipe.options.privacy:
+        moves &= (weights > 0).any()  # Where all jobs were lost, momentum must not carry it on.
+    after = optax.tree.where(moves, moved, {name: getattr(state, name) for name in moved})
     for name, table in tables_of(state).items():
         wanted = good & replies.keeps[name]
         after[name] = write_rows(table, cohort, replies.kept[name], wanted)
@@ -163,6 +168,7 @@ def _report(recipe: Recipe, state: State, replies: Replies, tally: Tally) -> Rou
     travelling = recipe.fixed.sent(state.variables)
     up, down = recipe.sharing.uploaded(travelling), recipe.sharing.downloaded(travelling)
     further_up, further_down = rule.further_traffic(tally)
+    losses = jnp.where(finite, replies.loss_sums / replies.loss_weights, jnp.nan)
     return RoundInfo(
         clients=replies.cohort.ids,
         client_diverged=~finite,
@@ -173,6 +179,7 @@ def _report(recipe: Recipe, state: State, replies: Replies, tally: Tally) -> Rou
         upload_bytes=size_after(recipe.options.transform, up) + count_bytes(further_up),
         download_bytes=count_bytes((down, further_down)),
         stack_bytes=count_bytes(replies.uploads) if recipe.stages.stacks else 0,
+        client_losses=None if replies.cohort.briefing is None else losses,
     )
 
 

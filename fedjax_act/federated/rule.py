@@ -11,6 +11,7 @@ import optax
 from fedjax_act.errors import InputError
 from fedjax_act.federated.loss import LossOutput, Variables
 from fedjax_act.federated.visit import KnowsRate, Visit
+from fedjax_act.nn.population import decay_mask
 from fedjax_act.trees import PyTree, check_like
 
 
@@ -32,6 +33,27 @@ class Reply:
     extra: PyTree = None
     client_memory: PyTree = None
     metrics: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arrival:
+    """What the server knows when one reply comes. Its models have only the uploaded variables.
+
+    Attributes:
+        client: Whose reply it is.
+        staleness: The rounds that have ended since the client started.
+        start: The server's model as it was then.
+        server: The server's model now.
+    """
+
+    client: jax.Array
+    staleness: jax.Array
+    start: Variables
+    server: Variables
+
+    def from_server(self, update: Variables) -> Variables:
+        """Returns the way from `server` to the client's model, given the way from `start`."""
+        return optax.tree.add(update, optax.tree.sub(self.start, self.server))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,8 +102,9 @@ class Rule:
     The methods are traced by JAX, so they are pure: they change nothing on `self`, and choose by
     `jnp.where`, not `if`. In a round, the server calls `broadcast`. Each client calls
     `personalize`, `start_from` and `before_training`, then `local_loss`, `each_step`, `gradient`
-    and `step` for each batch, and then `reply`. The server then calls `combine`, `tested_model` and
-    `server_metrics`. To be tested, a client calls `personalize`, `adapt` and `predict`.
+    and `step` for each batch, and then `reply`. The server calls `on_arrival` for each reply, and
+    then `combine`, `tested_model` and `server_metrics`. To be tested, a client calls
+    `personalize`, `adapt` and `predict`.
 
     Attributes:
         unsupported: The stages under which the rule would not work, each with the reason. They go
@@ -182,6 +205,20 @@ class Rule:
         update = optax.tree.sub(trained, visit.server)
         return Reply(update=update, client_memory=visit.client_memory)
 
+    def on_arrival(self, arrival: Arrival, update: Variables) -> Variables:
+        """Returns what one client's update counts as in the mean, once it has reached the server.
+
+        By default, a stale update of the weights is left as it is. That of batch statistics, and of
+        PN's mu, gamma and multipliers, leads from the server's values to the client's. Several
+        stale updates would else overshoot together, and could take a variance below 0.
+        """
+        from_server, params = arrival.from_server(update), update["params"]
+        params = jax.tree.map(
+            lambda is_weight, as_sent, rebased: as_sent if is_weight else rebased,
+            *(decay_mask(params), params, from_server["params"]),
+        )
+        return {**from_server, "params": params}
+
     def combine(self, tally: Tally) -> tuple[Variables, PyTree]:
         """Returns the update for the server's optimiser, and the server's next memory."""
         return tally.update, tally.server_memory
@@ -200,6 +237,13 @@ class Rule:
     def further_traffic(self, tally: Tally) -> tuple[PyTree, PyTree]:
         """Returns the arrays that count in a client's upload and download, beside its variables."""
         return tally.extra, self.broadcast(tally.server_memory)
+
+    def relative_work(self, epochs: int) -> float:
+        """Returns a job's computing as a multiple of FedAvg's, given the round's local epochs.
+
+        A job's simulated time grows by this factor. A forward pass is a third of a step.
+        """
+        return 1
 
     def adapt(self, visit: Visit) -> Variables:
         """Returns the model with which the client is tested, which it does not keep.

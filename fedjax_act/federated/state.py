@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 from jax.typing import ArrayLike
@@ -29,6 +29,8 @@ class State:
         client_memory: What the rule keeps on the clients, with a row for each.
         server_stage_state: That of the attack, the aggregator and the server's transform.
         client_transform_state: That of the clients' transform, with a row for each.
+        schedule: Under a `Driver`, the clock, the jobs and the selection's state. Else None.
+        past_models: Under an asynchronous one, the models from which running jobs started.
     """
 
     variables: Variables
@@ -42,6 +44,8 @@ class State:
     server_stage_state: PyTree = None
     client_transform_state: PyTree = None
     tested_variables: Variables | None = None
+    schedule: Any = None
+    past_models: Any = None
 
     @property
     def tested(self) -> Variables:
@@ -65,6 +69,35 @@ def tables_of(state: State) -> dict[str, PyTree]:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
+class Timeline:
+    """What a `Driver` adds to a round's report. It is a pytree.
+
+    Attributes:
+        started: The number of jobs that began in the round, each with a download.
+        lost: The number that ended in it without a reply.
+        partial: The number of replies whose clients stopped early for the deadline.
+        staleness: For each of `RoundInfo.clients`, the rounds since it started, [cohort].
+    """
+
+    started: jax.Array
+    lost: jax.Array
+    partial: jax.Array
+    staleness: jax.Array
+    _clock: Any
+    _faults: Any
+
+    @property
+    def clock(self) -> jax.Array:
+        """The simulated seconds at the round's end."""
+        return self._clock.seconds
+
+    def check(self) -> None:
+        """Raises an `InputError` if a timing or a selection has erred. Call it outside `jit`."""
+        self._faults.raise_any()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
 class RoundInfo:
     """What happened in one round. It is a pytree.
 
@@ -78,6 +111,8 @@ class RoundInfo:
         upload_bytes: What each of them sent, as a plain number, with indices and scales.
         download_bytes: What each got: the rule's downloaded variables, and its broadcast.
         stack_bytes: The size of the cohort's uploads side by side, or 0 if they are only summed.
+        client_losses: Under a `Driver`, each member's mean training loss, [cohort]. Else None.
+        timeline: Under a `Driver`, the round's `Timeline`. Else None.
     """
 
     clients: jax.Array
@@ -89,6 +124,8 @@ class RoundInfo:
     upload_bytes: int = field(metadata={"static": True})
     download_bytes: int = field(metadata={"static": True})
     stack_bytes: int = field(metadata={"static": True})
+    client_losses: jax.Array | None = None
+    timeline: Timeline | None = None
 
 
 class Init(Protocol):
@@ -127,3 +164,4 @@ class Algorithm:
     adapted: Callable[[State, PyTree, Cohort], Variables]
     join: Callable[[State, PyTree, Cohort], State]
     predict: Callable[[State, ArrayLike, jax.Array, jax.Array | None], jax.Array]
+    _recipe: Any = None  # from which a driver learns how long clients train

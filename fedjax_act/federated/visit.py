@@ -60,7 +60,9 @@ class Visit(KnowsRate):
         server: The server's variables.
         server_memory: What the server has sent of its memory, which is all of it by default.
         client_memory: What the rule keeps on this client.
-        round: The number of rounds done.
+        round: The number of rounds that were done when the client started.
+        staleness: The rounds that will have ended before its reply arrives. It is 0 unless rounds
+            are asynchronous.
         steps: The number of steps that the client takes in this round, or in this `fit`.
         step: How many of those are done. None outside a step.
         client: The client's id.
@@ -77,6 +79,7 @@ class Visit(KnowsRate):
     server_memory: PyTree
     client_memory: PyTree
     round: jax.Array
+    staleness: jax.Array
     steps: jax.Array
     client: jax.Array
     size: jax.Array

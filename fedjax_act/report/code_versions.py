@@ -25,7 +25,7 @@ def mark_versions(records: Sequence[Record], settings: Sequence[dict[str, Any]])
                 setting[option] = f"{setting[option]} ({version})"
     return [
         f"The runs of {name} come from {len(versions)} versions of its "
-        f"{'code' if option in CODE_OPTIONS else 'content'}, which are kept apart."
+        f"{'content' if min(versions).startswith('content') else 'code'}, which are kept apart."
         for (option, name), versions in seen.items()
         if len(versions) > 1
     ]
@@ -63,12 +63,12 @@ def _programs(run: Record, setting: Setting) -> Iterator[tuple[str, Any, str]]:
 
 def _versions(run: Record, edited: dict[str, str]) -> dict[str, str]:
     versions = {}
-    for option in (*CODE_OPTIONS, "init", "partition"):
+    for option in (*CODE_OPTIONS, "init", "partition", "timing_table"):
         history = run.saved.checksums.get(option, [])
         checksums = edited.get(option) or "+".join(checksum[:6] for checksum in history)
         if option not in CODE_OPTIONS:
             if history:
-                versions[option] = f"content {checksums}"
+                versions[option.removesuffix("_table")] = f"content {checksums}"
         elif is_reference(getattr(run.config, option)):
             versions[option] = f"code {checksums or 'unknown'}"
         else:

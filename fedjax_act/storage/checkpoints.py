@@ -46,6 +46,8 @@ _NUMBERED = {  # the stored name, and the field of `State`
     "client_memory": "client_memory",
     "server_stages": "server_stage_state",
     "client_transform": "client_transform_state",
+    "schedule": "schedule",
+    "past_models": "past_models",
 }
 _TESTED = "tested_variables"
 _Result = TypeVar("_Result")
@@ -210,11 +212,15 @@ def _stored(state: State) -> dict[str, Any]:
 
 
 def _layout(state: State, any_rows: bool) -> Any:
-    """Returns each array's shape and type. With `any_rows`, the tables' lengths are left out."""
+    """Returns each array's shape and type. With `any_rows`, the tables' lengths are left out.
+
+    The number of past models is always left out, since it changes from round to round.
+    """
     first_axis = 1 if any_rows else 0
     tables = [(leaf.shape[first_axis:], leaf.dtype) for leaf in jax.tree.leaves(tables_of(state))]
-    rest = _stored(with_tables(state, None))
-    return tables, jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), rest)
+    past = [(leaf.shape[1:], leaf.dtype) for leaf in jax.tree.leaves(state.past_models)]
+    rest = _stored(replace(with_tables(state, None), past_models=None))
+    return tables, past, jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), rest)
 
 
 def _checkpointer() -> Any:

@@ -23,6 +23,7 @@ from fedjax_act.training.compiled import CompiledRound
 from fedjax_act.training.experiment import Experiment
 from fedjax_act.training.feeds import PlacedRun
 from fedjax_act.training.loop import train
+from fedjax_act.training.run_cost import count_run_cost
 
 _ENOUGH_SECONDS = 1.5
 _IMPORT_SECONDS = 1.5  # of a new process
@@ -63,7 +64,7 @@ def estimate(work: Work) -> Estimate:
 
     compiled = CompiledRound(experiment)
     images_per_second, idle = _time_training(compiled, experiment)
-    passes = experiment.config.method.work(experiment.config)
+    passes = experiment.parts.relative_work
     operations_per_second = 3 * passes * experiment.cost.operations * images_per_second
     computing = planned.cost.operations / _rounds_of(planned) / operations_per_second
     pace = _Pace(idle)
@@ -95,7 +96,7 @@ def _time_training(compiled: CompiledRound, experiment: Experiment) -> tuple[flo
     """Returns the images that train in a second, and the seconds of a round without any."""
     state, inputs = compiled.to_devices(compiled.initial_state(experiment), experiment.inputs)
     config, sizes = experiment.config, np.asarray(inputs.clients.sizes)
-    drawn = np.asarray(experiment.draw(inputs.hyperparameters, state.key, state.round))
+    drawn = np.asarray(experiment.next_clients(inputs.hyperparameters, state))
     cohort = drawn[drawn >= 0]
 
     def time_round(clients: int, most_samples: int) -> tuple[int, float]:
@@ -120,7 +121,9 @@ def _time_training(compiled: CompiledRound, experiment: Experiment) -> tuple[flo
         else:
             clients *= 2
     idle = min(idle, seconds / 2)
-    return images / (seconds - idle), idle
+    # A private or a scheduled round may have no reply. Its time then stands for a whole round's.
+    usual_images = count_run_cost(experiment).training_images / config.rounds
+    return (images or usual_images) / (seconds - idle), idle
 
 
 def _time_whole_runs(compiled: CompiledRound, experiment: Experiment, rounds: int) -> _Pace:

@@ -33,6 +33,7 @@ from fedjax_act.training.device import describe_failure
 from fedjax_act.training.experiment import Experiment
 from fedjax_act.training.feeds import PlacedRun
 from fedjax_act.training.last_test import describe_last_test
+from fedjax_act.training.round_lines import check_not_logged, training_line
 from fedjax_act.training.scoring import Tested
 from fedjax_act.training.setup_and_summary import Ending, judge_ending, write_config, write_summary
 from fedjax_act.training.signals import signals_deferred
@@ -201,7 +202,7 @@ class Run:
         info, tests, diverged = self._compiled.fetch(on_devices)
         frozen = has_frozen_statistics(config, round)
         unsent_bytes = self.experiment.traits.statistics_bytes if frozen else (0, 0)
-        line = _training_line(round, info, trained.seconds, unsent_bytes)
+        line = training_line(config, round, info, trained.seconds, unsent_bytes)
         self._drawn.update(line["clients"])
         if config.is_private:
             line["epsilon"] = epsilon_after(config, round)
@@ -231,6 +232,7 @@ class Run:
         for hook in hooks:
             returned = hook(replace(progress, metrics=progress.metrics | added))
             added |= added_metrics(returned, self.experiment.scores.values())
+        check_not_logged(self.experiment.config, added)
         return added
 
     def _progress(self, round: int, line: Line, state: State | None = None) -> Progress:
@@ -290,25 +292,6 @@ class Run:
             endings.callback(write_summary, self.folder, self.experiment, ending, compile_seconds)
             for callback in self._started:
                 endings.callback(callback.on_end, self._progress(self.rounds_done, {}))
-
-
-def _training_line(
-    round: int, info: RoundInfo, seconds: float, unsent_bytes: tuple[int, int]
-) -> Line:
-    unsent_up, unsent_down = unsent_bytes
-    line = {
-        "round": round,
-        "clients": info.clients[info.clients >= 0].tolist(),
-        "train_loss": float(info.train_loss),
-        "images": int(info.samples),
-        "seconds": seconds,
-        "bytes_up": int(info.senders) * (info.upload_bytes - unsent_up),
-        "bytes_down": int(info.senders) * (info.download_bytes - unsent_down),
-        **{name: float(value) for name, value in info.metrics.items()},
-    }
-    if info.client_diverged.any():
-        line["diverged_clients"] = info.clients[info.client_diverged].tolist()
-    return line
 
 
 def _not_finite(clients: list[int]) -> str:

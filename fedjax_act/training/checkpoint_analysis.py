@@ -16,7 +16,7 @@ from fedjax_act.analysis.similarity import alignments, layer_grams
 from fedjax_act.data.dataset import Dataset
 from fedjax_act.data.feed import CohortSamples
 from fedjax_act.errors import InputError, suggestion
-from fedjax_act.federated.selection import Selection
+from fedjax_act.federated.sampling import Sampler
 from fedjax_act.federated.state import State
 from fedjax_act.nn.adapter import initialize
 from fedjax_act.storage import checkpoints, resume
@@ -99,7 +99,7 @@ class CheckpointAnalysis:
         key = jax.random.wrap_key_data(self._state.key)
         clients = experiment.config.clients
         seen = np.setdiff1d(np.arange(clients), experiment.unseen_ids)
-        ids = seen[np.asarray(Selection(len(seen), min(count, len(seen))).draw(key, self.round))]
+        ids = seen[np.asarray(Sampler(len(seen), min(count, len(seen))).draw(key, self.round))]
         samples = CohortSamples(experiment.dataset.train, experiment.inputs.clients, len(ids))
         state = with_tables(replace(self._state, key=key), rows_of(self._stored, ids, clients))
         models = jax.jit(experiment.client_models)(state, *samples.gather(ids))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from fedjax_act.data.batching import even_size
 from fedjax_act.federated.state import State
+from fedjax_act.training import past_models
 from fedjax_act.training.device import device_memory, is_out_of_memory
 from fedjax_act.training.experiment import Experiment, RunInputs
 from fedjax_act.training.feeds import DeviceFeed, Feed, PlacedRun, Trained, with_plain_key
@@ -77,7 +78,7 @@ class CompiledRound:
 
     def to_host(self, state: State) -> State:
         """Returns the state as NumPy arrays, with the key as its bits."""
-        return self._feed.to_host(state)
+        return past_models.stacked(self._feed.to_host(state))
 
     def forget_before(self, state: State) -> None:
         """Says that no earlier state of this run will be asked for."""
@@ -88,20 +89,13 @@ class CompiledRound:
 
     def to_devices(self, state: State, inputs: RunInputs, rounds: int | None = None) -> PlacedRun:
         """Places a stored state. `rounds` are the run's, if not those of the first experiment."""
-        return self._feed.place(state, inputs, rounds or self._experiment.config.rounds)
+        rounds = rounds or self._experiment.config.rounds
+        return self._feed.place(past_models.by_version(state), inputs, rounds)
 
     def compile_round(self, runs: Sequence[PlacedRun]) -> Any:
         """Returns the round, compiled for as many of the runs as fit side by side."""
-        while True:
-            arguments = self._feed.arguments(runs, self.runs_at_once)
-            known = self._compiled.get(_key("round", arguments))
-            if known is not None:
-                return known
-            round = jax.jit(self._feed.round_of(self._experiment))
-            compiled = self._compile("round", round, *arguments)
-            fit = self._agreed(fit_of(compiled, self._feed.data_bytes(arguments), device_memory()))
-            if fit.runs >= 1 or not self._shrink(fit):
-                return compiled
+        round, _ = self._round_and_arguments(runs)
+        return round
 
     def train_round(self, runs: Sequence[PlacedRun]) -> tuple[list[Trained], float]:
         """Returns each run's result, and the seconds that all of them took, without compiling."""
@@ -109,14 +103,17 @@ class CompiledRound:
         results: list[Trained] = []
         while rest := runs[len(results) :]:
             try:
-                round = self.compile_round(rest)
-                arguments = self._feed.arguments(rest, self.runs_at_once)
+                round, arguments = self._round_and_arguments(rest)
                 outputs = jax.block_until_ready(round(*arguments))
             except jax.errors.JaxRuntimeError as error:
                 if not (is_out_of_memory(error) and self._retries and self._shrink(OUT_OF_MEMORY)):
                     raise
             else:
-                results += self._feed.results(rest, outputs)
+                for run, (state, info) in zip(
+                    rest, self._feed.results(rest, outputs), strict=False
+                ):
+                    state = past_models.after_round(run.state, state, self.fetch)
+                    results.append(Trained(state, info))
         return results, time.perf_counter() - self.compile_seconds - started
 
     def test(self, state: State, inputs: RunInputs) -> Tested:
@@ -124,9 +121,29 @@ class CompiledRound:
 
     def compile_test(self, state: State, inputs: RunInputs) -> Callable[[], PyTree]:
         """Returns the function that tests this state."""
-        run = self._placement.local((self._feed.before_test(state), inputs))
+        state = replace(self._feed.before_test(state), schedule=None, past_models=None)
+        run = self._placement.local((state, inputs))
         arguments = *run, self._feed.on_device
         return partial(self._compile("test", jax.jit(self._test), *arguments), *arguments)
+
+    def _round_and_arguments(self, runs: Sequence[PlacedRun]) -> tuple[Any, tuple[Any, ...]]:
+        while True:
+            arguments = self._arguments(runs)
+            known = self._compiled.get(_key("round", arguments))
+            if known is not None:
+                return known, arguments
+            round = jax.jit(self._feed.round_of(self._experiment))
+            compiled = self._compile("round", round, *arguments)
+            fit = self._agreed(fit_of(compiled, self._feed.data_bytes(arguments), device_memory()))
+            if fit.runs >= 1 or not self._shrink(fit):
+                return compiled, arguments
+
+    def _arguments(self, runs: Sequence[PlacedRun]) -> tuple[Any, ...]:
+        side_by_side = [
+            run._replace(state=past_models.for_round(run.state, self.fetch))
+            for run in runs[: self.runs_at_once]
+        ]
+        return self._feed.arguments(side_by_side, self.runs_at_once)
 
     def _start(self, key: jax.Array, inputs: RunInputs, splits: PyTree, weights: PyTree) -> State:
         train = (splits | self._feed.on_host)["train"]

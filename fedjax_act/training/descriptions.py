@@ -7,6 +7,7 @@ from fedjax_act.storage.stored_run import StoredRun
 from fedjax_act.tasks.scores import CLIENT_STATISTICS, UNSEEN_STATISTICS
 from fedjax_act.training.device import describe_device, product_type
 from fedjax_act.training.experiment import Experiment
+from fedjax_act.training.round_lines import CLOCK
 from fedjax_act.training.run_cost import RunCost
 from fedjax_act.training.tuning import describe_measured
 
@@ -53,7 +54,7 @@ def describe_start(experiment: Experiment, cost: RunCost) -> str:
     never_drawn = (
         config.seen_clients * (1 - config.cohort_size / config.seen_clients) ** config.rounds
     )
-    if experiment.traits.keeps_models and round(never_drawn):
+    if experiment.traits.keeps_models and round(never_drawn) and not config.is_scheduled:
         lines.append(
             f"About {never_drawn:,.0f} of the clients will never be drawn, and are scored with the "
             "first values of their own weights. More --rounds or --participation reach them."
@@ -94,6 +95,7 @@ def describe_result(run: StoredRun) -> str:
             f"{summary['images_per_second']:,.0f} {noun} a second. "
             f"See {run.folder / run_folder.CURVES}"
         )
+    lines += _describe_schedule(run)
     if summary.get("epsilon"):
         lines.append(
             f"It spent epsilon {summary['epsilon']:.4g} at delta {summary['delta']:g} "
@@ -112,6 +114,17 @@ def describe_result(run: StoredRun) -> str:
             "another --lr or more --rounds."
         )
     return "\n".join(lines)
+
+
+def _describe_schedule(run: StoredRun) -> list[str]:
+    summary, sentences = run.summary or {}, []
+    if run.config.has_clock:
+        sentences.append(f"It took {summary[CLOCK]:,.1f} simulated seconds.")
+    if lost := summary.get("lost_jobs"):
+        sentences.append(f"Jobs that were lost: {lost:,}.")
+        if empty := sum(not line["clients"] for line in run.lines):
+            sentences.append(f"Rounds without any reply: {empty:,} of {len(run.lines):,}.")
+    return [" ".join(sentences)] if sentences else []
 
 
 def _describe_named_clients(run: StoredRun) -> list[str]:

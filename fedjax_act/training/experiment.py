@@ -20,6 +20,7 @@ from fedjax_act.config.parts.clients import hold_out_client_tests, seen_and_unse
 from fedjax_act.config.parts.data import Scaling, scaling_of
 from fedjax_act.config.parts.lora import divide, on_frozen
 from fedjax_act.config.parts.norm import hold_frozen_statistics
+from fedjax_act.config.parts.schedule import client_times
 from fedjax_act.config.programs import program_checksums
 from fedjax_act.config.settle import settle
 from fedjax_act.config.trials import (
@@ -33,6 +34,7 @@ from fedjax_act.config.user_code import UserCode
 from fedjax_act.data.clients import Clients, Cohort, cohort_of
 from fedjax_act.data.dataset import Dataset, checksum
 from fedjax_act.federated.calibration import calibrate
+from fedjax_act.federated.schedule.scheduler import Scheduler
 from fedjax_act.federated.state import Algorithm, RoundInfo, State
 from fedjax_act.keys import Purpose, derive, with_secret
 from fedjax_act.nn.conv.dispatch import convolution_method
@@ -168,10 +170,13 @@ class Experiment:
             hyperparameters["frozen"] = self.frozen
         if config.has_secret:  # A run that goes on from a checkpoint puts its own here.
             hyperparameters["secret"] = new_secret()
-        if not config.unseen_clients:
-            return RunInputs(hyperparameters, self.clients, own_tests)
         sizes = np.array(self.clients.sizes)
         sizes[self.unseen_ids] = 0
+        if config.is_scheduled:
+            hyperparameters["client_sizes"] = sizes
+            hyperparameters |= client_times(config, self.dataset, self.code)
+        if not config.unseen_clients:
+            return RunInputs(hyperparameters, self.clients, own_tests)
         seen = replace(self.clients, sizes=jax.device_put(sizes))
         return RunInputs(hyperparameters, seen, own_tests, self.clients)
 
@@ -218,19 +223,36 @@ class Experiment:
                 variables = calibrate(model, variables, key, *shown)
         rows = 1 if self.tuning.host_feed else self.config.clients
         algorithm = self._algorithm(inputs.hyperparameters)
-        return algorithm.init(derive(key, Purpose.TRAINING), variables, clients=rows)
+        state = algorithm.init(derive(key, Purpose.TRAINING), variables, clients=rows)
+        if not self.config.is_scheduled:
+            return state
+        values = inputs.hyperparameters
+        keyed = replace(state, key=self._round_key(values, state.key, state.round))
+        started = self._scheduler(values, algorithm, state.round).start(keyed, data, inputs.clients)
+        return replace(started, key=state.key)
+
+    def next_clients(self, hyperparameters: Hyperparameters, state: State) -> jax.Array:
+        """Returns the ids of the cohort that the next round trains."""
+        if self.config.is_scheduled:
+            return state.schedule.due.repliers
+        return self.draw(hyperparameters, state.key, state.round)
+
+    @property
+    def has_padded_cohorts(self) -> bool:
+        """Whether many places of a cohort may be empty."""
+        return self.parts.sampler.padded or self.config.may_lose_jobs
 
     def draw(self, hyperparameters: Hyperparameters, key: jax.Array, round: jax.Array) -> jax.Array:
-        """Returns the ids of a round's cohort."""
-        places = self.parts.selection.draw(self._round_key(hyperparameters, key, round), round)
+        """Returns the ids of any round's cohort, in a run without a schedule."""
+        places = self.parts.sampler.draw(self._round_key(hyperparameters, key, round), round)
         if "seen_ids" not in hyperparameters:
             return places
         return jnp.where(places < 0, places, take_rows(hyperparameters["seen_ids"], places))
 
     def round(self, state: State, inputs: RunInputs, data: PyTree) -> tuple[State, RoundInfo]:
         """Draws the next cohort, and trains a round on it."""
-        ids = self.draw(inputs.hyperparameters, state.key, state.round)
-        cohort = cohort_of(inputs.clients, ids, padded=self.parts.selection.padded)
+        ids = self.next_clients(inputs.hyperparameters, state)
+        cohort = cohort_of(inputs.clients, ids, padded=self.has_padded_cohorts)
         return self.round_of(inputs.hyperparameters, state, data, cohort)
 
     def round_of(
@@ -240,8 +262,12 @@ class Experiment:
         # Batches follow it too: a client's number, which picks its draws, depends on the others.
         keyed = replace(state, key=self._round_key(hyperparameters, state.key, state.round))
         with self.arithmetic():
-            after, info = self._algorithm(hyperparameters, state.round).step(keyed, data, cohort)
-        after = replace(after, key=state.key)  # The secret must reach no checkpoint.
+            driver = algorithm = self._algorithm(hyperparameters, state.round)
+            if self.config.is_scheduled:
+                driver = self._scheduler(hyperparameters, algorithm, state.round + 1)
+            after, info = driver.step(keyed, data, cohort)
+        # The secret must reach no checkpoint, and the host keeps the past models.
+        after = replace(after, key=state.key, past_models=None)
         return hold_frozen_statistics(self.config, hyperparameters, state, after), info
 
     def client_models(self, state: State, data: PyTree, cohort: Cohort) -> PyTree:
@@ -332,6 +358,17 @@ class Experiment:
     ) -> Algorithm:
         loss = task_loss(self.task(hyperparameters), self.model(hyperparameters, rounds_done))
         return self.parts.algorithm(hyperparameters, loss, mesh=self.mesh, **self._local_options)
+
+    def _scheduler(
+        self, hyperparameters: Hyperparameters, algorithm: Algorithm, rounds_done: jax.Array
+    ) -> Scheduler:
+        """Returns the scheduler that plans the round after so many."""
+        scheduler = self.parts.scheduler(hyperparameters, algorithm)
+        if self.config.norm != "fixbn":
+            return scheduler
+        is_frozen = rounds_done >= hyperparameters["fixbn_round"]
+        up, down = (jnp.where(is_frozen, size, 0) for size in self.traits.statistics_bytes)
+        return replace(scheduler, unsent_bytes=(up, down))
 
     @property
     def _local_options(self) -> dict[str, Any]:

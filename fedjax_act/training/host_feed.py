@@ -75,13 +75,13 @@ class HostFeed(Feed):
                 self.on_host[role] = jax.tree.map(OnHost.of, split)
 
     def place(self, state: State, inputs: RunInputs, rounds: int) -> PlacedRun:
-        selection = self._experiment.parts.selection
+        experiment = self._experiment
         draw = partial(self._draw, inputs.hyperparameters, state.key)
-        count = self._experiment.config.clients
+        count = experiment.config.clients
         ids = state.client_ids if isinstance(state, CompactState) else np.arange(count)
         tables = HostTables.start(tables_of(state), ids, count, rounds * len(draw(0)))
-        train = self._experiment.dataset.train
-        samples = CohortSamples(train, inputs.clients, selection.size, selection.padded)
+        train, size = experiment.dataset.train, experiment.config.cohort_size
+        samples = CohortSamples(train, inputs.clients, size, experiment.has_padded_cohorts)
         placed = self._placed(with_tables(state, None), inputs)
         fed = _FedState(
             **vars(placed.state),
@@ -98,11 +98,7 @@ class HostFeed(Feed):
         state: Any = runs[0].state
         supply, round = state.supply, state.rounds_tried
         if supply.placed_round != round:
-            if round in supply.fetching:
-                share = supply.fetching[round].result()
-            else:
-                share = self._share(state, round)
-            supply.fetching = {round + 1: self._fetcher.submit(self._share, state, round + 1)}
+            share = self._next_share(state)
             tables = self._placement.everywhere(state.tables.read(share.ids))
             supply.placed = with_tables(state, tables), share.samples, share.cohort
             supply.placed_round = round
@@ -156,7 +152,19 @@ class HostFeed(Feed):
         )
         return with_tables(state, structure.unflatten(on_host))
 
-    def _share(self, state: _FedState, round: int) -> _Share:
-        ids = np.asarray(state.supply.draw(round))
-        samples, cohort = self._placement.everywhere(state.supply.samples.gather(ids))
+    def _next_share(self, state: _FedState) -> _Share:
+        supply, round = state.supply, state.rounds_tried
+        if state.schedule is not None:  # Its next cohort is known only once this one has trained.
+            return self._share(supply, self._placement.local(state.schedule.due).repliers)
+
+        def fetch(round: int) -> _Share:
+            return self._share(supply, supply.draw(round))
+
+        share = supply.fetching[round].result() if round in supply.fetching else fetch(round)
+        supply.fetching = {round + 1: self._fetcher.submit(fetch, round + 1)}
+        return share
+
+    def _share(self, supply: _Supply, drawn: jax.Array) -> _Share:
+        ids = np.asarray(drawn)
+        samples, cohort = self._placement.everywhere(supply.samples.gather(ids))
         return _Share(ids, samples, cohort)

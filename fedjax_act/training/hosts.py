@@ -26,6 +26,7 @@ from fedjax_act.training.experiment import Experiment, RunInputs, build_experime
 from fedjax_act.training.feeds import PlacedRun, Trained
 from fedjax_act.training.signals import Interrupted, signals_noted
 from fedjax_act.training.tuning import Fit, Tuning
+from fedjax_act.trees import PyTree
 
 _EXIT = "exit"
 
@@ -50,10 +51,13 @@ class _SharedRound(CompiledRound):
         leads = self._cluster.number == 0
         ids = getattr(state, "client_ids", None)
         rows = len(self._experiment.inputs.clients.sizes) if ids is None else len(ids)
-        rows, compact = self._cluster.exchange([rows, ids is not None])[0]
+        past = state.past_models
+        versions = 0 if past is None else len(past.versions)
+        rows, compact, versions = self._cluster.exchange([rows, ids is not None, versions])[0]
         tables = tables_of(state)
         if not leads:
-            tables = jax.tree.map(lambda c: np.zeros((rows, *c.shape[1:]), c.dtype), tables)
+            tables = _blank_rows(tables, rows)
+            state = replace(state, past_models=_blank_rows(past, versions))
             ids = np.zeros(rows, int) if compact else None
         sent = with_tables(state, tables), ids, inputs
         state, ids, inputs = multihost_utils.broadcast_one_to_all(sent, leads)
@@ -117,6 +121,10 @@ def follow(cluster: Cluster, code: UserCode, notify: Callable[[str], None]) -> i
                 raise failures[0]
         jax.distributed.shutdown()
     return exit_code[0]
+
+
+def _blank_rows(tree: PyTree, rows: int) -> PyTree:
+    return jax.tree.map(lambda column: np.zeros((rows, *column.shape[1:]), column.dtype), tree)
 
 
 def _checksums(experiment: Experiment) -> dict[str, str]:

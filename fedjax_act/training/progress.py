@@ -12,10 +12,12 @@ from typing import NamedTuple, TextIO
 from rich import progress as bars
 from rich.console import Console
 
+from fedjax_act.config.parts.uploads import NONE
 from fedjax_act.errors import without_flags
 from fedjax_act.tasks.scores import Line, Score
 from fedjax_act.tasks.task import LOSS
 from fedjax_act.training.callbacks import Callback, Progress
+from fedjax_act.training.round_lines import CLOCK
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -78,6 +80,8 @@ class RoundDisplay(Callback):
             label = score.tested_label if score.name == LOSS else score.label
             self._latest_test = f"{label} {score.format(line[score.test_key], 1)}"
         news = [f"loss {_describe_loss(line)}", self._latest_test]
+        if progress.config["timing"] != NONE:
+            news.append(f"clock {line[CLOCK]:,.1f} s")
         if line.get("epsilon"):
             kind = " (simulated)" if line.get("epsilon_simulated") else ""
             news.append(f"epsilon {line['epsilon']:.3g}{kind}")

@@ -39,7 +39,7 @@ def count_run_cost(experiment: Experiment) -> RunCost:
     tests = math.ceil(config.rounds / config.eval_every)
     test_images = tests * tested
     fine_tuned = tests * (config.fine_tune_epochs or 0) * len(dataset.train["y"])
-    passes = round(config.method.work(config) * training_images) + fine_tuned
+    passes = round(experiment.parts.relative_work * training_images) + fine_tuned
     # Each training client has weights, a gradient and momentum. A chunk that is not given shrinks.
     chunk = experiment.tuning.client_chunk if config.client_chunk else 1
     traits, from_host = experiment.traits, experiment.tuning.host_feed
@@ -47,6 +47,9 @@ def count_run_cost(experiment: Experiment) -> RunCost:
     training = 4 * (1 + 3 * chunk) * traits.trained_parameters
     rows = config.cohort_size if from_host else config.clients
     state = traits.server_bytes + rows * traits.client_bytes
+    if config.is_asynchronous:  # Running jobs need at least so many models, and a round its own.
+        models = config.clients_at_work // config.cohort_size + config.cohort_size
+        training += 4 * models * traits.trained_parameters
     drawn = min(config.clients, config.rounds * config.cohort_size)
     return RunCost(
         training_images=training_images,

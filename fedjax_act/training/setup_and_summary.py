@@ -18,6 +18,7 @@ from fedjax_act.tasks.scores import Line, lasting_blow_up, summarize
 from fedjax_act.tasks.task import Chance, chance_of, metrics_of
 from fedjax_act.training.device import describe_device, product_type
 from fedjax_act.training.experiment import Experiment
+from fedjax_act.training.round_lines import CLOCK
 from fedjax_act.training.tuning import Tuning
 from fedjax_act.version import versions
 
@@ -77,6 +78,7 @@ def write_summary(
         **{f"chance_{name}": chance.expected for name, chance in _chances(experiment).items()},
         "at_chance": _is_at_chance(experiment, lines, experiment.score.name),
         **_privacy(experiment.config, lines),
+        **_schedule(experiment.config, lines),
         **_attackers(experiment),
         "test_held_out": experiment.dataset.held_out,
         **_about_data(experiment),
@@ -160,6 +162,15 @@ def _privacy(config: Config, lines: list[Line]) -> dict[str, Any]:
         "epsilon_for": describe_account(config),
         "epsilon_simulated": config.simulates_privacy,
     }
+
+
+def _schedule(config: Config, lines: list[Line]) -> dict[str, Any]:
+    totals = {}
+    if config.has_clock:
+        totals[CLOCK] = lines[-1][CLOCK] if lines else 0.0
+    if config.may_lose_jobs:
+        totals["lost_jobs"] = sum(line["lost_jobs"] for line in lines)
+    return totals
 
 
 def _attackers(experiment: Experiment) -> dict[str, Any]:

@@ -32,7 +32,7 @@ from fedjax_act.data.partitions.shards import check_shards, shard_split
 from fedjax_act.data.partitions.unskewed import iid_split, quantity_split
 from fedjax_act.data.strata import TOKENS
 from fedjax_act.errors import InputError, check_choice
-from fedjax_act.federated.selection import PoissonSelection, Selection
+from fedjax_act.federated.sampling import PoissonSampler, Sampler
 from fedjax_act.keys import Purpose, derive
 
 
@@ -131,7 +131,12 @@ class ClientOptions:
     HEADING = "Clients"
 
     clients: int = option(100, checks.whole(), "The number of clients in the federation.")
-    participation: float = option(0.2, checks.fraction, "The share of clients in each round.")
+    participation: float = option(
+        0.2,
+        checks.fraction,
+        "The share of clients in each round.",
+        acts=lambda config: not (config.is_asynchronous and config.concurrency),
+    )
     partition: str = option(
         "dirichlet",
         _check_partition,
@@ -184,7 +189,8 @@ class ClientOptions:
         return self.clients - _share_of(self.clients, self.unseen_clients)
 
     @property
-    def cohort_size(self) -> int:
+    def participants(self) -> int:
+        """The number of clients that `participation` stands for."""
         return _share_of(self.seen_clients, self.participation)
 
     def describe_split(self) -> str:
@@ -302,10 +308,10 @@ def client_tests_identity(config: AllOptions) -> tuple[Any, ...]:
     return config.method.centralized, *values
 
 
-def resolve_selection(config: AllOptions) -> Selection:
+def resolve_sampler(config: AllOptions) -> Sampler:
     """Returns what draws each round's cohort. It draws places among the clients that are seen.
 
     Privacy's account holds for Poisson cohorts.
     """
-    kind = PoissonSelection if config.is_private else Selection
+    kind = PoissonSampler if config.is_private else Sampler
     return kind(config.seen_clients, config.cohort_size)

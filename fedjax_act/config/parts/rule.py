@@ -28,8 +28,10 @@ from fedjax_act.errors import InputError, check_choice
 from fedjax_act.federated.aggregation import AGGREGATIONS
 from fedjax_act.federated.algorithms.apfl import APFL
 from fedjax_act.federated.algorithms.ditto import Ditto
+from fedjax_act.federated.algorithms.fedasync import FedAsync
 from fedjax_act.federated.algorithms.fedbabu import FedBABU
 from fedjax_act.federated.algorithms.fedbn import FedBN
+from fedjax_act.federated.algorithms.fedbuff import FedBuff
 from fedjax_act.federated.algorithms.feddyn import FedDyn
 from fedjax_act.federated.algorithms.fedex_lora import FedExLoRA
 from fedjax_act.federated.algorithms.fedexp import FedExP
@@ -54,8 +56,6 @@ from fedjax_act.federated.rule import Rule
 from fedjax_act.nn.models.registry import MODELS, can_choose
 from fedjax_act.nn.population import except_population
 
-_FORWARD = 1 / 3  # the share of a step's work that is its forward pass
-
 
 @dataclass(frozen=True)
 class Method:
@@ -67,11 +67,12 @@ class Method:
         server: The server's optimiser, where that is more than a step of `--server-lr`.
         server_lr: The default of `--server-lr`.
         fine_tune_epochs: The default of `--fine-tune-epochs`.
+        asynchronous: Whether its rounds end while other jobs run on.
+        buffer: The replies that end such a round, if `--buffer` has no say.
         centralized: Whether one client holds all the data.
         keeps_residual: Whether LoRA's variables have a residual for each adapted layer.
         labels: The kinds of labels that it can learn from.
         protocol: Gets a preset, and gives the options that this method changes in it.
-        work: Gets a config, and gives a round's work as a multiple of FedAvg's, for estimates.
         check: Gets a config, and raises if the method cannot work under it.
     """
 
@@ -79,11 +80,12 @@ class Method:
     server: Entry | None = None
     server_lr: float = 1.0
     fine_tune_epochs: int = 0
+    asynchronous: bool = False
+    buffer: int | None = None
     centralized: bool = False
     keeps_residual: bool = False
     labels: tuple[LabelKind, ...] = (CLASSES, NUMBERS, TOKENS)
     protocol: Callable[[AllOptions], dict[str, Any]] = lambda preset: {}
-    work: Callable[[AllOptions], float] = lambda config: 1
     check: Callable[[AllOptions], None] = lambda config: None
 
     @property
@@ -194,15 +196,6 @@ def _can_be_exact(config: AllOptions) -> None:
         )
 
 
-def _dittos_work(config: AllOptions) -> float:
-    epochs = config.algorithm_args.get("personal_epochs") or config.local_epochs
-    return 1 + epochs / config.local_epochs
-
-
-def _fedreps_work(config: AllOptions) -> float:
-    return 1 + _FORWARD * config.algorithm_args["head_epochs"] / config.local_epochs
-
-
 def _adaptive(papers: Callable[..., Any], corrected: Callable[..., Any]) -> Method:
     def make(rate: Any, *, corrects: bool, **moments: Any) -> optax.GradientTransformation:
         return (corrected if corrects else papers)(rate, **moments)
@@ -224,23 +217,25 @@ ALGORITHMS = Registry(
         "fednova": Method(Entry(FedNova, momentum="momentum"), check=_can_weigh_steps),
         "fedbn": Method(Entry(FedBN, upload_personal="upload_personal"), check=_needs_a_norm),
         "feddyn": Method(Entry(FedDyn), protocol=_whole_server_step),
-        "fedsam": Method(Entry(FedSAM), work=lambda config: 2),
+        "fedsam": Method(Entry(FedSAM)),
         "fedlc": Method(Entry(FedLC), check=_needs_classification),
         "fedper": Method(Entry(FedPer, upload_personal="upload_personal")),
         "fedexp": Method(Entry(FedExP), protocol=_whole_server_step),
         "qfedavg": Method(Entry(QFedAvg)),
-        "moon": Method(
-            Entry(MOON), work=lambda config: 1 + 2 * _FORWARD, labels=(CLASSES, NUMBERS)
-        ),
+        "moon": Method(Entry(MOON), labels=(CLASSES, NUMBERS)),
         "local": Method(Entry(Local)),
-        "ditto": Method(Entry(Ditto), work=_dittos_work),
-        "fedrep": Method(Entry(FedRep, upload_personal="upload_personal"), work=_fedreps_work),
+        "ditto": Method(Entry(Ditto)),
+        "fedrep": Method(Entry(FedRep, upload_personal="upload_personal")),
         "fedbabu": Method(Entry(FedBABU), fine_tune_epochs=5),
-        "pfedme": Method(Entry(PFedMe), work=lambda config: config.algorithm_args["inner_steps"]),
-        "perfedavg": Method(Entry(PerFedAvg), work=lambda config: 2),
-        "apfl": Method(Entry(APFL), work=lambda config: 2),
+        "pfedme": Method(Entry(PFedMe)),
+        "perfedavg": Method(Entry(PerFedAvg)),
+        "apfl": Method(Entry(APFL)),
         "lgfedavg": Method(Entry(LGFedAvg, upload_personal="upload_personal")),
         "fedproto": Method(Entry(FedProto), check=_sends_prototypes, labels=(CLASSES,)),
+        "fedbuff": Method(Entry(FedBuff), asynchronous=True, protocol=_whole_server_step),
+        "fedasync": Method(
+            Entry(FedAsync, mu="prox_mu"), asynchronous=True, buffer=1, protocol=_whole_server_step
+        ),
         "ffa-lora": Method(Entry(FFALoRA), check=_needs_adapters),
         "fedex-lora": Method(
             Entry(FedExLoRA), keeps_residual=True, check=_can_be_exact, protocol=_whole_server_step

@@ -12,6 +12,7 @@ from fedjax_act.config.parts.privacy import build_privacy
 from fedjax_act.config.registry import Entry, Registry
 from fedjax_act.config.user_code import UserCode, is_reference
 from fedjax_act.errors import InputError, check_choice
+from fedjax_act.federated.forgery import NEEDS_A_WHOLE_ROUND
 from fedjax_act.federated.keywords import check_combination
 from fedjax_act.federated.transforms import attacks, compression, robust
 from fedjax_act.federated.transforms.privacy import clip
@@ -159,6 +160,8 @@ class Stages:
                 f"and has {attacker_count(config):,}."
             )
         attack = self.attack.build(vars(config))
+        if attack and attack.forge and config.is_asynchronous:
+            raise InputError(f"--attack={config.attack}: {NEEDS_A_WHOLE_ROUND}")
         check_combination(
             config.aggregation,
             private=config.is_private,

@@ -36,6 +36,9 @@ class APFL(Rule):
         if not isinstance(self.adaptive, bool):
             raise InputError(f"adaptive must be true or false, not {self.adaptive!r}.")
 
+    def relative_work(self, epochs: int) -> float:
+        return 2
+
     def client_memory(self, variables: Variables) -> PyTree:
         return {"own": variables, "alpha": jnp.asarray(self.alpha, float)}
 

@@ -34,6 +34,9 @@ class Ditto(Rule):
         if self.personal_epochs is not None:
             check_whole("personal_epochs", self.personal_epochs)
 
+    def relative_work(self, epochs: int) -> float:
+        return 1 + (self.personal_epochs or epochs) / epochs
+
     def client_memory(self, variables: Variables) -> Variables:
         return variables
 

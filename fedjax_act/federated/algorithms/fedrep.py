@@ -26,6 +26,9 @@ class FedRep(FedPer):
     def __post_init__(self) -> None:
         check_whole("head_epochs", self.head_epochs)
 
+    def relative_work(self, epochs: int) -> float:
+        return 1 + self.head_epochs / epochs / 3  # The head needs only forward passes of the body.
+
     def start_from(self, visit: Visit) -> Variables:
         head = head_patterns(self.layers, visit.own)
         return visit.fit(visit.own, epochs=self.head_epochs, trainable=head, order=1)

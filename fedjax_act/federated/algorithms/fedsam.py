@@ -28,6 +28,9 @@ class FedSAM(Rule):
     def __post_init__(self) -> None:
         check_number("rho", self.rho, "at least 0", lambda value: value >= 0)
 
+    def relative_work(self, epochs: int) -> float:
+        return 2
+
     def gradient(self, visit: Visit, params: PyTree, gradient: PyTree) -> PyTree:
         reach = self.rho / jnp.maximum(tree.norm(gradient), 1e-12)
         return visit.loss_gradient(tree.add_scale(params, reach, gradient))

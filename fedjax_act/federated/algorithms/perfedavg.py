@@ -33,6 +33,9 @@ class PerFedAvg(Rule):
         check_number("alpha", self.alpha, "at least 0", lambda value: value >= 0)
         check_whole("test_steps", self.test_steps)
 
+    def relative_work(self, epochs: int) -> float:
+        return 2
+
     def gradient(self, visit: Visit, params: PyTree, gradient: PyTree) -> PyTree:
         adapted = optax.tree.sub(params, optax.tree.scale(self.alpha, gradient))
         return visit.next_batch().loss_gradient(adapted)

@@ -37,6 +37,9 @@ class PFedMe(Rule):
         check_whole("inner_steps", self.inner_steps)
         check_number("inner_rate", self.inner_rate, "above 0", lambda value: value > 0)
 
+    def relative_work(self, epochs: int) -> float:
+        return self.inner_steps
+
     def client_memory(self, variables: Variables) -> Variables:
         return variables
 

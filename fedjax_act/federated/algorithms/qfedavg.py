@@ -33,6 +33,9 @@ class QFedAvg(Rule):
     def __post_init__(self) -> None:
         check_number("q", self.q, "at least 0", lambda value: value >= 0)
 
+    def relative_work(self, epochs: int) -> float:
+        return 1 + 1 / epochs / 3  # for the forward pass before the training
+
     def before_training(self, visit: Visit) -> jax.Array:
         loss = visit.loss(visit.start["params"])
         return jnp.where(loss < -_ROUNDING, jnp.nan, jnp.maximum(loss, 1e-10))

@@ -1,0 +1,55 @@
+"""What a schedule tells a round about each member of its cohort, beyond who it is."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_act.federated.loss import Variables
+from fedjax_act.trees import PyTree, take_rows
+
+
+class Model(NamedTuple):
+    """All that a client gets from the server, as of one round."""
+
+    variables: Variables
+    server_memory: PyTree
+
+
+class Briefing(NamedTuple):
+    """A field that is None leaves that matter as it is in any round.
+
+    Attributes:
+        steps: The most steps that each member takes, [cohort].
+        versions: The number of rounds that were done when each member started, [cohort].
+        model_rows: The row of `models` from which each member starts, [cohort].
+        models: Those models, stacked or in a list. A list spares copying them into a stack.
+    """
+
+    steps: jax.Array | None = None
+    versions: jax.Array | None = None
+    model_rows: Any = None
+    models: Model | list[Model] | None = None
+
+    def own_model(self) -> Model:
+        """Returns the model from which one member starts, given that member's briefing."""
+        if isinstance(self.models, list):
+            return jax.lax.switch(self.model_rows, [lambda each=each: each for each in self.models])
+        return take_rows(self.models, self.model_rows)
+
+    def on_variables(self, change: Callable[[Variables], Variables]) -> "Briefing":
+        """Returns the briefing with `change` applied to the variables of each model."""
+
+        def changed(model: Model) -> Model:
+            return model._replace(variables=change(model.variables))
+
+        if isinstance(self.models, list):
+            return self._replace(models=list(map(changed, self.models)))
+        return self if self.models is None else self._replace(models=jax.vmap(changed)(self.models))
+
+    def for_vmap(self) -> "Briefing":
+        """Stacks a list of models, since members side by side would each read all of a list."""
+        if not isinstance(self.models, list):
+            return self
+        return self._replace(models=jax.tree.map(lambda *rows: jnp.stack(rows), *self.models))

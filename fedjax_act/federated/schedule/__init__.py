@@ -1,0 +1,1 @@
+"""Who works when: simulated time, jobs, and the two drivers of rounds."""

@@ -1,0 +1,1 @@
+"""The built-in ways to choose clients, other than the uniform one."""

@@ -59,6 +59,7 @@ nav:
       - method.md
       - algorithms.md
       - personal-models.md
+      - clock.md
       - population-normalization.md
       - privacy.md
       - robustness.md
@@ -78,12 +79,15 @@ nav:
       - results/baselines.md
       - results/personal-models.md
       - results/text.md
+      - results/clock.md
       - results/privacy-robustness.md
       - benchmarks.md
   - Reference:
       - reference/flags.md
       - reference/api.md
       - reference/data-formats.md
+      - reference/training.md
+      - reference/clock.md
       - reference/run-folder.md
       - reference/intervals.md
       - changelog.md

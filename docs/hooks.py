@@ -31,13 +31,17 @@ API_SECTIONS = {
     "Tasks": ("tasks",),
     "Algorithms": ("federated.algorithms",),
     "Privacy, attacks and compression": ("federated.transforms", "federated.accounting"),
+    "Time and selection": ("federated.schedule", "federated.selection"),
     "The round": ("federated",),
     "Models and layers": ("nn",),
     "Data and clients": ("data",),
     "Analyses": ("analysis",),
 }
 # Only the package makes these, so their constructors are not shown.
-NOT_CONSTRUCTED = {"Cohort", "Progress", "SavedRuns", "Tally", "Visit"}
+NOT_CONSTRUCTED = {
+    *("Arrival", "Availability", "Cohort", "Driver", "Feedback", "Job", "Population", "Progress"),
+    *("Request", "SavedRuns", "Speeds", "Tally", "Timeline", "Visit"),
+}
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:

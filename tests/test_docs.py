@@ -133,6 +133,22 @@ def test_the_example_of_a_personal_method_is_short_and_leaves_the_shared_model_a
     assert own.summary["final_accuracy"] > 0.9
 
 
+def test_the_example_of_a_timing_and_a_selection(stripes, tmp_path):
+    (tmp_path / "hurried.py").write_text(example("Selection", "clock.md"))
+    options = {"preset": "quick", "dataset": stripes, "model": "linear", "participation": 0.1}
+    options |= {"rounds": 60, "eval_every": 60, "timing": f"{tmp_path}/hurried.py:seconds"}
+    plain = fa.run(**options, out=tmp_path / "plain")
+    own = fa.run(**options, selection=f"{tmp_path}/hurried.py:Fastest", out=tmp_path / "own")
+    assert own.summary["clock"] < plain.summary["clock"]
+
+
+def test_the_example_of_an_asynchronous_loop():
+    names = run_example("In your own loop", "reference/clock.md")
+    assert (np.diff(names["seconds"]) >= 0).all() and names["staleness"].max() > 3
+    scores = fa.evaluate(names["model"], names["state"].variables, names["digits"].test)
+    assert scores["accuracy"] > 0.85
+
+
 def test_the_example_of_a_run_and_its_callback(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = run_example("Runs and sweeps")

@@ -36,12 +36,15 @@ class ReportFlags:
     )
     most_pictures: int = option(16, checks.whole(0), "The most pictures in each section.")
     compare: tuple[str, ...] = option(
-        (), check_words, "The options to take differences along. Left out: act, norm, algorithm."
+        (),
+        check_words,
+        "The options to take differences along. Left out: act, norm, algorithm, selection and "
+        "deadline.",
     )
     target: str | None = option(
         None,
         checks.text,
-        "A value of the score, to count the rounds to. A share may be 0.8, 80 or 80%.",
+        "A value of the score, to give the rounds and the time to. A share may be 0.8, 80 or 80%.",
     )
     score: str | None = option(
         None, checks.name, "The metric that judges. Left out: the runs' own."

@@ -7,6 +7,7 @@ from typing import Any
 from fedjax_act.config.arguments import ARGUMENTS_OF, flattened
 from fedjax_act.config.config import NEUTRAL_OPTIONS, OPTIONS, Config
 from fedjax_act.config.parts.rule import ALGORITHMS
+from fedjax_act.config.parts.schedule import SELECTIONS, UNIFORM
 from fedjax_act.nn.activations import ACTIVATIONS
 from fedjax_act.nn.norms import NORMS
 
@@ -14,7 +15,7 @@ Setting = Mapping[str, Any]  # options by name
 Show = Callable[..., str]  # `Study.show`, or `show_plainly`
 
 LAYERS = {"act": list(ACTIVATIONS), "norm": list(NORMS)}  # in the order of the papers' tables
-_ORDERS = {**LAYERS, "algorithm": sorted(ALGORITHMS)}
+_ORDERS = {**LAYERS, "algorithm": sorted(ALGORITHMS), "selection": list(SELECTIONS)}
 _FIRST = ("dataset", "task", "model", "algorithm", "act", "norm")
 # Where two options vary together, the earlier one is the axis.
 SETTING_OPTIONS = (
@@ -22,6 +23,7 @@ SETTING_OPTIONS = (
     *(name for name in OPTIONS if name not in (*_FIRST, "seed", *NEUTRAL_OPTIONS)),
 )
 FINE_TUNING = "fine_tune_epochs"
+PLAIN_SCHEDULE = {"selection": UNIFORM, "deadline": None}
 _OWNERS = {arguments: option for option, arguments in ARGUMENTS_OF.items()}
 ABSENT = ""  # the value of an argument in a run whose algorithm or model has none such
 _DEFAULT = "default"  # the value of an argument that a run's algorithm or model was not given
@@ -106,6 +108,11 @@ def describe(setting: Setting, names: Sequence[str], show: Show = show_plainly) 
         return f"{name.rpartition('.')[2] if option == name else option} {value}"
 
     return ", ".join(phrase(name) for name in names if setting[name] != ABSENT)
+
+
+def without_plain(setting: Setting, names: Sequence[str]) -> list[str]:
+    """Leaves out a uniform selection and the lack of a deadline, which go without saying."""
+    return [name for name in names if (name, setting[name]) not in PLAIN_SCHEDULE.items()]
 
 
 def short_labels(configs: Sequence[Config], folders: Sequence[Path]) -> list[str]:

@@ -10,7 +10,7 @@ from fedjax_act.report.comparisons import Difference
 _PROBLEM_OPTIONS = (
     *("dataset", "task", "rounds", "clients", "participation", "partition", "alpha"),
     *("classes_per_client", "shards_per_client", "attack", "attackers", "attack_scale"),
-    *("dp_epsilon", "dp_noise", "dp_delta"),
+    *("dp_epsilon", "dp_noise", "dp_delta", "timing", "failure_rate"),
 )
 
 

@@ -27,7 +27,7 @@ from fedjax_act.report.axes import (
 )
 from fedjax_act.report.code_versions import mark_versions
 from fedjax_act.report.intervals import Interval, Value, interval, interval_of
-from fedjax_act.report.records import Record
+from fedjax_act.report.records import ROUNDS, SECONDS, Record
 from fedjax_act.tasks.scores import Score, choose_score
 from fedjax_act.tasks.task import LOSS
 from fedjax_act.version import describe_versions
@@ -76,10 +76,10 @@ class Cell:
     def mean(self, kind: str) -> Interval:
         return interval_of(self.results(kind).values())
 
-    def rounds_to(self, target: float) -> dict[int, float]:
-        """Returns the rounds by seed, for the runs that reached the target, however they ended."""
-        rounds = {seed: run.rounds_to(target) for seed, run in self.runs.items()}
-        return {seed: round for seed, round in rounds.items() if round is not None}
+    def ways_to(self, target: float, unit: str) -> dict[int, float]:
+        """Returns `Record.way_to` by seed, for the runs that reached it, however they ended."""
+        ways = {seed: run.way_to(target, unit) for seed, run in self.runs.items()}
+        return {seed: way for seed, way in ways.items() if way is not None}
 
     def spent(self, cost: str) -> float | None:
         """Returns the mean cost of a whole finished run, if all of them logged it."""
@@ -119,6 +119,11 @@ class Study:
     @property
     def runs(self) -> list[Record]:
         return [run for cell in self.cells for run in cell.runs.values()]
+
+    @property
+    def target_units(self) -> list[str]:
+        """What the way to a target is measured in. Seconds come first, if any run has a clock."""
+        return [SECONDS, ROUNDS] if any(cell.config.has_clock for cell in self.cells) else [ROUNDS]
 
     @property
     def shared(self) -> Setting:

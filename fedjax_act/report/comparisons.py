@@ -1,9 +1,12 @@
 """Pairing cells that differ in one option, and the differences between them, seed by seed."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from fedjax_act.config.arguments import ARGUMENTS_OF, read_value
 from fedjax_act.config.config import OPTION_CHECKS
@@ -14,6 +17,7 @@ from fedjax_act.errors import InputError, suggestion
 from fedjax_act.report.axes import (
     ABSENT,
     FINE_TUNING,
+    PLAIN_SCHEDULE,
     Show,
     describe,
     differing,
@@ -24,9 +28,11 @@ from fedjax_act.report.axes import (
 )
 from fedjax_act.report.cells import Cell, Study, group
 from fedjax_act.report.intervals import Interval, interval, interval_of
+from fedjax_act.report.records import SECONDS
 
 # These are compared unasked.
-_USUAL_BASELINES = {"act": "relu", "norm": "bn", "algorithm": "fedavg"}
+_USUAL_BASELINES = {"act": "relu", "norm": "bn", "algorithm": "fedavg", **PLAIN_SCHEDULE}
+_SHORTEST_TIME = 1e-3  # seconds
 _OF_ALGORITHMS = {"server_lr", FINE_TUNING}.union(
     *(method.server.options.values() for method in ALGORITHMS.values() if method.server)
 )
@@ -50,9 +56,25 @@ class Difference:
             self._means[kind] = interval_of(paired)
         return self._means[kind]
 
-    def rounds_to(self, target: float) -> Interval:
-        ours, theirs = self.cell.rounds_to(target), self.baseline.rounds_to(target)
-        return interval([ours[seed] - theirs[seed] for seed in ours if seed in theirs])
+    def way_to(self, target: float, unit: str) -> Interval:
+        """Returns the difference in the rounds or the seconds to a target."""
+        return interval([ours - theirs for ours, theirs in self._ways(target, unit)])
+
+    def log_time_ratio(self, target: float) -> Interval:
+        """Returns the logarithm of the cell's seconds to a target over the baseline's.
+
+        A seed with slower clients stretches both times alike, which a ratio cancels.
+        """
+        pairs = np.maximum(self._ways(target, SECONDS), _SHORTEST_TIME)
+        return interval([math.log(ours / theirs) for ours, theirs in pairs])
+
+    @property
+    def has_clocks(self) -> bool:
+        return self.cell.config.has_clock and self.baseline.config.has_clock
+
+    @property
+    def shared_seeds(self) -> int:
+        return len(self.cell.runs.keys() & self.baseline.runs.keys())
 
     @property
     def unpaired(self) -> int:
@@ -75,6 +97,10 @@ class Difference:
         own = self.baseline.acting - same - {self.axis}
         return describe(theirs, [name for name in axes if name in own], show)
 
+    def _ways(self, target: float, unit: str) -> list[tuple[float, float]]:
+        ours, theirs = self.cell.ways_to(target, unit), self.baseline.ways_to(target, unit)
+        return [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
+
 
 def compare(
     study: Study,
@@ -84,7 +110,8 @@ def compare(
 ) -> list[Difference]:
     """Pairs each cell with its baseline, along `options` and those that `baselines` are values of.
 
-    Without `options`, activations, normalisations and algorithms are compared too.
+    Without `options`, activations, normalisations, algorithms, selections and deadlines are
+    compared too.
     """
     named = [_varying_option(study, name) for name in options]
     chosen: dict[str, list[Any]] = {name: [] for name in named}

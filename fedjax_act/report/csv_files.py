@@ -9,13 +9,14 @@ from fedjax_act.report.comparisons import Difference
 from fedjax_act.report.formats import to_csv
 from fedjax_act.report.intervals import Interval, interval
 from fedjax_act.report.leads import Lead, final_leads
+from fedjax_act.report.records import ROUNDS, SECONDS
 from fedjax_act.report.tuning import tuning_columns
 from fedjax_act.tasks.classification import Classification
 
 _Row = dict[str, Any]  # by column
 _PICKED = ("picked_validation", "picked")
 _INTERVALS = ["final_mean", "final_margin95", "best_mean", "best_margin95"]
-_TO_TARGET = ["rounds_to_target_mean", "rounds_to_target_margin95", "rounds_to_target_seeds"]
+_PARTS = ("mean", "margin95", "seeds")
 
 
 def csv_files(study: Study, differences: list[Difference], target: float | None) -> dict[str, str]:
@@ -27,9 +28,12 @@ def csv_files(study: Study, differences: list[Difference], target: float | None)
     if any(each.describe_baseline(study.axes) for each in differences):
         of_differences.append("baseline_settings")
     if target is not None:
-        of_cells += _TO_TARGET
-        of_differences += _TO_TARGET
-        of_runs.append("rounds_to_target")
+        ways = [f"{unit}_to_target" for unit in reversed(study.target_units)]
+        of_cells += [f"{way}_{part}" for way in ways for part in _PARTS]
+        of_differences += [f"{way}_{part}" for way in ways for part in _PARTS]
+        if SECONDS in study.target_units:
+            of_differences += [f"log_time_ratio_{part}" for part in _PARTS]
+        of_runs += ways
     if any(run.at_chance for run in study.runs):
         of_cells.append("at_chance")
         of_runs.append("at_chance")
@@ -84,7 +88,8 @@ def _cell_row(cell: Cell, target: float | None) -> _Row:
     for kind in ("final", "best", *_PICKED):
         row |= _columns(kind, cell.mean(kind))
     if target is not None:
-        row |= _columns("rounds_to_target", interval(cell.rounds_to(target).values()))
+        for unit in (ROUNDS, SECONDS):
+            row |= _columns(f"{unit}_to_target", interval(cell.ways_to(target, unit).values()))
     return row
 
 
@@ -104,7 +109,9 @@ def _difference_row(each: Difference, lead: Lead, axes: list[str], target: float
         "baseline_settings": each.describe_baseline(axes),
     }
     if target is not None:
-        row |= _columns("rounds_to_target", each.rounds_to(target))
+        for unit in (ROUNDS, SECONDS):
+            row |= _columns(f"{unit}_to_target", each.way_to(target, unit))
+        row |= _columns("log_time_ratio", each.log_time_ratio(target))
     return row
 
 
@@ -118,7 +125,8 @@ def _run_row(cell: Cell, seed: int, target: float | None) -> _Row:
         "seed": seed,
         "status": run.status,
         "rounds_done": run.rounds,
-        "rounds_to_target": None if target is None else run.rounds_to(target),
+        "rounds_to_target": None if target is None else run.way_to(target, ROUNDS),
+        "seconds_to_target": None if target is None else run.way_to(target, SECONDS),
         "at_chance": int(run.at_chance),
         "picked_round": run.picked_round,
     }

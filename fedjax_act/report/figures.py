@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from fedjax_act.nn.models.registry import MODELS
 from fedjax_act.plotting import COLOURS, Draw, missing_letters, render_for_column
 from fedjax_act.report import panels
-from fedjax_act.report.axes import LAYERS, describe, rank
+from fedjax_act.report.axes import LAYERS, PLAIN_SCHEDULE, describe, rank, without_plain
 from fedjax_act.report.cells import Cell, Study, group
 from fedjax_act.report.panels import Line, Quantity
 from fedjax_act.report.records import LOSSES
 from fedjax_act.report.units import axis_label
 from fedjax_act.storage.partition_file import read_class_counts
-from fedjax_act.tasks.scores import capitalized
+from fedjax_act.tasks.scores import CLOCK, capitalized
 
 _SPLIT_OPTIONS = (
     "dataset",
@@ -82,6 +82,12 @@ def sections(study: Study) -> list[Section]:
     name = study.score.label
     score = Quantity(study.score.test_key, axis_label(study.score), study.score.percent)
     everything = [
+        Section(
+            f"{capitalized(name)} against the clock",
+            "The mean over finished seeds at each simulated time, and its 95% band over the seeds "
+            "alone. A line ends where its first seed does.",
+            list(_curves(study, score, study.cells, cost=CLOCK)),
+        ),
         Section(
             "Learning curves",
             "The mean over finished seeds, and its 95% band over the seeds alone. A dotted line "
@@ -251,8 +257,8 @@ def _line_axes(study: Study) -> list[str]:
 
     if layers := [with_own(name) for name in LAYERS if name in study.axes]:
         return min(layers, key=lambda axes: len(group(study.cells, study.without(*axes))))
-    if "algorithm" in study.axes:
-        return with_own("algorithm")
+    if methods := [name for name in ("algorithm", *PLAIN_SCHEDULE) if name in study.axes]:
+        return list(dict.fromkeys(name for method in methods for name in with_own(method)))
     return (study.axes or ["act"])[-1:]
 
 
@@ -263,7 +269,8 @@ def _lines(study: Study, axes: Sequence[str], cells_by_line: Sequence[list[Cell]
     values = [cells[0].setting[axis] for cells in cells_by_line]
     has_own_pens = len(set(values) & set(usual)) == len(values)
     for number, cells in enumerate(cells_by_line):
-        label = study.describe(cells[0], [axis, *(name for name in own if name in cells[0].acting)])
+        acting = [name for name in own if name in cells[0].acting]
+        label = study.describe(cells[0], [axis, *without_plain(cells[0].setting, acting)])
         lines.append(Line(label, usual.index(values[number]) if has_own_pens else number, cells))
     return lines
 

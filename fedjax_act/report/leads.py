@@ -6,6 +6,7 @@ from typing import NamedTuple
 from fedjax_act.report.cells import Cell
 from fedjax_act.report.comparisons import Difference
 from fedjax_act.report.intervals import interval, significant
+from fedjax_act.report.records import SECONDS
 from fedjax_act.report.units import shown
 from fedjax_act.tasks.scores import Score
 
@@ -32,16 +33,21 @@ def final_leads(score: Score, differences: Sequence[Difference]) -> list[Lead]:
     return leads
 
 
-def leads_in_rounds(score: Score, differences: Sequence[Difference], target: float) -> list[Lead]:
-    """Returns the outcome of each difference in the rounds to a target."""
-    saved = [each.rounds_to(target) for each in differences]
-    real = significant([rounds.p_value for rounds in saved])
+def leads_to_target(
+    score: Score, differences: Sequence[Difference], target: float, unit: str
+) -> list[Lead]:
+    """Returns the outcome of each difference in the rounds to a target, or ratio of the seconds."""
+    gaps = [
+        each.log_time_ratio(target) if unit == SECONDS else each.way_to(target, unit)
+        for each in differences
+    ]
+    real = significant([gap.p_value for gap in gaps])
     leads = []
-    for each, rounds, is_real in zip(differences, saved, real, strict=True):
+    for each, gap, is_real in zip(differences, gaps, real, strict=True):
         # Where a seed missed the target, the pairs that are left were chosen by their outcome.
-        is_whole = rounds.seeds == len(each.cell.runs.keys() & each.baseline.runs.keys())
-        lead = _lead(each, -(rounds.mean or 0)) if is_real and is_whole else Lead()
-        if lead.winner and not _is_first_on_other_samples(score, each, lead.winner, target):
+        is_whole = gap.seeds == each.shared_seeds
+        lead = _lead(each, -(gap.mean or 0)) if is_real and is_whole else Lead()
+        if lead.winner and not _is_first_on_other_samples(score, each, lead.winner, target, unit):
             lead = Lead(objection="it may hang on the test samples")
         leads.append(lead)
     return leads
@@ -56,11 +62,14 @@ def _lead(each: Difference, gain: float) -> Lead:
     return Lead(winner)
 
 
-def _is_first_on_other_samples(score: Score, each: Difference, winner: Cell, target: float) -> bool:
+def _is_first_on_other_samples(
+    score: Score, each: Difference, winner: Cell, target: float, unit: str
+) -> bool:
     """Returns whether the winner still comes first with the worst luck in its samples."""
     handicap = (each.mean("final").sampling_margin or 0) / shown(score, 1)
     loser = each.baseline if winner is each.cell else each.cell
-    ours, theirs = winner.rounds_to(target + score.merit(handicap)), loser.rounds_to(target)
+    ours = winner.ways_to(target + score.merit(handicap), unit)
+    theirs = loser.ways_to(target, unit)
     seeds = theirs.keys() & winner.runs.keys()
     if not seeds <= ours.keys():
         return False

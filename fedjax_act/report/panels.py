@@ -14,8 +14,13 @@ from fedjax_act.report.cells import Cell
 from fedjax_act.report.formats import printable
 from fedjax_act.report.intervals import interval, margins
 from fedjax_act.report.records import Record
+from fedjax_act.tasks.scores import CLOCK
 
-_COSTS = {"bytes_up": "Megabytes sent to the server", "epsilon": "Epsilon spent"}
+_COSTS = {
+    "bytes_up": "Megabytes sent to the server",
+    "epsilon": "Epsilon spent",
+    CLOCK: "Simulated seconds",
+}
 _MOST_MARKERS, _MOST_NAMED_CLASSES = 6, 20
 
 
@@ -37,12 +42,15 @@ class Line(NamedTuple):
 
 
 def draw_curves(quantity: Quantity, lines: Sequence[Line], cost: str | None, figure: Any) -> None:
-    """Draws each line's cell by round, or against a cost: "bytes_up" or "epsilon"."""
+    """Draws each line's cell by round, or against one of `_COSTS`."""
 
     def measured(runs: Collection[Record]) -> tuple[np.ndarray, np.ndarray]:
         """Returns the places at which all runs were measured, and the values as [run, place]."""
         curves = np.array([quantity.curve(run) for run in runs], ndmin=2)
         rounds = np.flatnonzero(~np.isnan(curves).any(0))
+        if cost == CLOCK and len(rounds):
+            times = np.array([run.spent(cost)[rounds] for run in runs])
+            return _at_common_times(times, curves[:, rounds])
         if cost and len(rounds):
             return np.mean([run.spent(cost)[rounds] for run in runs], axis=0), curves[:, rounds]
         return rounds + 1, curves[:, rounds]
@@ -130,6 +138,15 @@ def draw_shares(counts: np.ndarray, class_names: Sequence[str], figure: Any) -> 
         axes.set_yticks(range(classes), list(map(printable, names)))
     axes.set(xlabel=f"{len(shares):,} clients, by their largest class", ylabel="Class", xticks=[])
     figure.colorbar(image, label="Share of the client's samples (%)")
+
+
+def _at_common_times(times: np.ndarray, curves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns times that all runs span, and each run's values there, between its own tests."""
+    first, last = times[:, 0].max(), times[:, -1].min()
+    if len(times) == 1 or first >= last:
+        return times.mean(0), curves
+    common = np.linspace(first, last, times.shape[1])
+    return common, np.array([np.interp(common, *run) for run in zip(times, curves, strict=True)])
 
 
 def _finish(

@@ -22,6 +22,7 @@ from fedjax_act.storage.saved_config import SavedConfig
 from fedjax_act.storage.stored_run import UNFINISHED, StoredRun, open_run
 from fedjax_act.tasks.scores import (
     CLIENT_STATISTICS,
+    CLOCK,
     UNSEEN_STATISTICS,
     Score,
     choose_score,
@@ -31,7 +32,8 @@ from fedjax_act.tasks.task import LOSS
 
 LOSSES = {"train_loss": "Training loss", f"test_{LOSS}": "Test loss"}  # Every task has these.
 JUDGES = ("clients", "server")
-_COSTS = ("epsilon", "bytes_up", "bytes_down")
+ROUNDS, SECONDS = "rounds", "seconds"  # in which the way to a target is measured
+_COSTS = ("epsilon", "bytes_up", "bytes_down", CLOCK)
 _STATUSES = ("finished", "stopped", "paused", "diverged", "interrupted", "failed", UNFINISHED)
 _ROUNDING = 1e-7  # Metrics are float32, in which 9 of 10 is less than 0.9.
 
@@ -70,15 +72,17 @@ class Record:
             return Value(self.results[kind], self.sampling)
         return Value(self.results[kind])
 
-    def rounds_to(self, target: float) -> int | None:
-        """Returns the first tested round whose score is at least as good as `target`."""
+    def way_to(self, target: float, unit: str) -> float | None:
+        """Returns the rounds, or the simulated seconds, up to the first test that reaches it."""
         merits = self.score.merit(self.curves[self.score.test_key])
         reached = np.flatnonzero(merits >= self.score.merit(target) - _ROUNDING * abs(target))
-        return int(reached[0]) + 1 if len(reached) else None
+        if not len(reached) or (unit == SECONDS and not self.config.has_clock):
+            return None
+        return int(reached[0]) + 1 if unit == ROUNDS else float(self.spent(CLOCK)[reached[0]])
 
     def spent(self, cost: str) -> np.ndarray:
-        """Returns "epsilon", or the megabytes of "bytes_up" or "bytes_down", up to each round."""
-        return self.curves[cost] if cost == "epsilon" else self.curves[cost].cumsum() / 1e6
+        """Returns "epsilon", "clock", or "bytes_up" or "bytes_down" in MB, up to each round."""
+        return self.curves[cost].cumsum() / 1e6 if cost.startswith("bytes") else self.curves[cost]
 
 
 def read_records(
@@ -141,6 +145,10 @@ def _read(run: StoredRun, name: str, score_name: str | None, by_clients: bool) -
             score = choose_score(run.saved.scores, score_name)
     score = score._replace(by_clients=by_clients)
     curves = {key: _curve(run, key) for key in (*score.keys, *LOSSES, *_COSTS)}
+    if not run.config.has_clock:  # A callback may log something else under that name.
+        curves[CLOCK] = np.full(len(run.lines), np.nan)
+    elif not (curves[CLOCK] >= 0).all():
+        raise InputError(f"{run.folder / run_folder.METRICS} is damaged: it lacks a {CLOCK}.")
     _check_undamaged(run, score.of_server, curves[score.of_server.test_key])
 
     summary, standing = run.summary or {}, summarize(run.lines, [score], score)

@@ -51,10 +51,10 @@ def write_report(
         *folders: Hold the runs, at any depth.
         out: The folder to write to. By default the first of `folders`.
         compare: Options that vary, along which to take differences. By default the activation,
-            the normalisation and the algorithm.
+            the normalisation, the algorithm, the selection and the deadline.
         baseline: Values to subtract from the others of their option, such as "fedavg" or 0.01.
-        target: A value of the score, for which the report gives the rounds needed. A share, such
-            as an accuracy, may be 0.8, 80 or "80%".
+        target: A value of the score, for which the report gives the rounds needed, and any
+            simulated time. A share, such as an accuracy, may be 0.8, 80 or "80%".
         most_pictures: The most pictures in each section of the page.
         score: The name of the metric that judges the runs. By default their own score, which
             must then be the same for all.
@@ -112,7 +112,8 @@ def make_report(
 
     differences = comparisons.compare(study, compare, baseline, warn)
     tables, summary = text_tables(study, differences, target_value), _summary(study)
-    sentences, drawn = verdict(study, differences), draw_sections(study, most_pictures, warn)
+    sentences = verdict(study, differences, target_value)
+    drawn = draw_sections(study, most_pictures, warn)
     title = ", ".join(root.resolve().name for root in roots)
     files = csv_files(study, differences, target_value) | {
         "report.md": formats.to_markdown(tables, " ".join(sentences)),

@@ -7,6 +7,7 @@ from fedjax_act.errors import check_choice
 from fedjax_act.tasks.task import LOSS, Task, metrics_of
 
 Line: TypeAlias = dict[str, Any]  # of metrics.jsonl; a value that was not finite is None
+CLOCK = "clock"  # the key of the simulated seconds in a line
 CLIENT_STATISTICS = ("mean", "deviation", "worst_tenth")
 UNSEEN_STATISTICS = ("unseen", "unseen_adapted")  # the means of the clients that never train
 _ACRONYMS = {"auc": "AUC", "f1": "F1", "rmse": "RMSE", "mae": "MAE", "r2": "R squared"}

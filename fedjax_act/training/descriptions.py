@@ -4,10 +4,9 @@ from fedjax_act.config.form import name_samples
 from fedjax_act.config.parts.privacy import describe_account, epsilon_after
 from fedjax_act.storage import run_folder
 from fedjax_act.storage.stored_run import StoredRun
-from fedjax_act.tasks.scores import CLIENT_STATISTICS, UNSEEN_STATISTICS
+from fedjax_act.tasks.scores import CLIENT_STATISTICS, CLOCK, UNSEEN_STATISTICS
 from fedjax_act.training.device import describe_device, product_type
 from fedjax_act.training.experiment import Experiment
-from fedjax_act.training.round_lines import CLOCK
 from fedjax_act.training.run_cost import RunCost
 from fedjax_act.training.tuning import describe_measured
 

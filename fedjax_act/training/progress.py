@@ -14,10 +14,9 @@ from rich.console import Console
 
 from fedjax_act.config.parts.uploads import NONE
 from fedjax_act.errors import without_flags
-from fedjax_act.tasks.scores import Line, Score
+from fedjax_act.tasks.scores import CLOCK, Line, Score
 from fedjax_act.tasks.task import LOSS
 from fedjax_act.training.callbacks import Callback, Progress
-from fedjax_act.training.round_lines import CLOCK
 
 _SECONDS_BETWEEN_LINES = 10
 

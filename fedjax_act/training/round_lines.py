@@ -5,9 +5,8 @@ from collections.abc import Collection
 from fedjax_act.config.config import Config
 from fedjax_act.errors import InputError
 from fedjax_act.federated.state import RoundInfo
-from fedjax_act.tasks.scores import Line
+from fedjax_act.tasks.scores import CLOCK, Line
 
-CLOCK = "clock"
 _OF_A_SCHEDULE = (CLOCK, "lost_jobs", "partial_jobs", "mean_staleness")
 
 

@@ -14,11 +14,10 @@ from fedjax_act.data.dataset import Dataset
 from fedjax_act.nn.kernels.build import uses_kernels
 from fedjax_act.storage.run_folder import CONFIG, FORMAT_VERSION, SUMMARY, read_metrics, write_json
 from fedjax_act.storage.saved_config import describe_scores
-from fedjax_act.tasks.scores import Line, lasting_blow_up, summarize
+from fedjax_act.tasks.scores import CLOCK, Line, lasting_blow_up, summarize
 from fedjax_act.tasks.task import Chance, chance_of, metrics_of
 from fedjax_act.training.device import describe_device, product_type
 from fedjax_act.training.experiment import Experiment
-from fedjax_act.training.round_lines import CLOCK
 from fedjax_act.training.tuning import Tuning
 from fedjax_act.version import versions
 

@@ -37,6 +37,20 @@ def test_3_and_4_devices_are_one_device_and_resume_on_it(small, finished, tmp_pa
     assert_same_run(four, finished, ROUNDING)
 
 
+ASYNCHRONOUS = "--algorithm=fedbuff", "--concurrency=8", "--buffer=3", "--failure-rate=0.2"
+
+
+def test_an_asynchronous_run_moves_between_one_device_three_and_two_processes(small, tmp_path):
+    flags, outs = [*small, *ASYNCHRONOUS], (tmp_path / "0", tmp_path / "1")
+    with started("run", *flags, "--rounds=4", "--out", outs[0], JAX_NUM_CPU_DEVICES="3") as three:
+        assert execute(["run", *flags, "--rounds=8", f"--out={tmp_path / 'one'}"]) == 0
+        finish(three)
+    with two_processes(["--resume", "--rounds=8"], outs) as both:
+        for process in both:
+            finish(process)
+    assert_same_run(outs[0], tmp_path / "one", 1e-3)
+
+
 @contextmanager
 def two_processes(flags, outs, before=("", "")):
     with socket.socket() as free:

@@ -19,6 +19,7 @@ from fedjax_act.config.parts.clients import PARTITIONS
 from fedjax_act.config.parts.data import load_data
 from fedjax_act.config.parts.optimizer import OPTIMIZERS, SCHEDULES
 from fedjax_act.config.parts.rule import ALGORITHMS
+from fedjax_act.config.parts.schedule import SELECTIONS
 from fedjax_act.config.parts.uploads import ATTACKS, ROBUST_RULES
 from fedjax_act.config.user_code import UserCode
 from fedjax_act.nn.kernels.build import kernel_choice
@@ -57,13 +58,15 @@ OTHER_VALUES = {
     "flip": True,
     "pn_form": "literal",
     "dp_delta": 0.01,
+    "timing": "lognormal:0.3",
+    "candidates": 5,
     "holdout_seed": None,  # It chooses the samples, and has tests of its own.
 }
 # These act between the rounds, and have tests of their own.
 LOOP = {"rounds", "eval_every", "fine_tune_epochs", "fine_tune_lr"}
 REGISTRIES = {
     each.chooser: each
-    for each in (ALGORITHMS, OPTIMIZERS, SCHEDULES, PARTITIONS, ATTACKS, ROBUST_RULES)
+    for each in (ALGORITHMS, OPTIMIZERS, SCHEDULES, PARTITIONS, ATTACKS, ROBUST_RULES, SELECTIONS)
 }
 OWNED = {
     chooser: {name for entry in registry.values() for name in entry.options.values()} - LOOP
@@ -86,6 +89,10 @@ CASES = [
     *(({"norm": norm}, LAYERS) for norm in ("gn", "gn_ws")),
     ({"norm": "fixbn", "rounds": 8}, ["fixbn_round"]),
     ({"act": "gelu"}, ["gelu"]),
+    ({"timing": "lognormal:1", "deadline": 2}, ["timing", "deadline", "late"]),
+    ({"algorithm": "fedbuff", "concurrency": 4}, ["participation", "buffer"]),
+    ({"algorithm": "fedasync"}, ["participation", "concurrency", "buffer"]),
+    ({"algorithm": "centralized"}, ["timing", "selection", "deadline", "failure_rate"]),
     ({"lora": 2}, ["lora_alpha", "lora_layers"]),
     ({"model": "linear", "act": "gelu", "norm": "npn"}, ["act", "gelu", "norm", "width", "noise"]),
     ({"model": "resnet20", "act": "tanh", "norm": "none"}, ["resnet_act"]),

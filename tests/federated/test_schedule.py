@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import fedjax_act as fa
+from experiments.model_versions import count_versions
 from fedjax_act.federated.schedule.clock import NEVER, Clock
 
 SIZES = np.array([2, 7, 4, 3, 12, 5, 6, 1])
@@ -148,6 +149,12 @@ def test_fedbuff_with_equal_times_and_a_buffer_of_everyone_at_work_is_fedavg():
         assert infos.timeline.clock.tolist() == [1, 2, 3, 4, 5, 6]
 
 
+def test_the_numbers_of_versions_that_nvflare_publishes():
+    fedavg = count_versions("fedavg")
+    assert min(fedavg) <= 28 <= max(fedavg)
+    assert np.mean(count_versions("fedbuff", seeds=2)) == pytest.approx(6343, rel=0.03)
+
+
 def test_uniform_asynchronous_draws_are_even_and_never_pick_a_busy_client():
     algorithm = algorithm_of(fa.FedBuff())
     timing = lambda job: jax.random.exponential(job.key)  # noqa: E731
@@ -248,7 +255,6 @@ def test_only_available_clients_work_and_the_server_waits_for_the_next(is_asynch
     assert infos.timeline.lost.sum() == 2
 
 
-@settings(deadline=None, derandomize=True, max_examples=40)
 @given(
     st.lists(
         st.tuples(st.integers(0, 19), st.integers(0, 20)).filter(lambda pair: pair[0] != pair[1]),

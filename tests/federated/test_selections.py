@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import fedjax_act as fa
 from fedjax_act.federated.selection import one_eligible
 
+pytestmark = pytest.mark.quick
 DRAWS = 20_000
 
 

@@ -115,7 +115,8 @@ class Dispatcher:
         ids, samples = jnp.arange(len(self.sizes)), count_samples(self.options, self.sizes)
         # No job has the attempt -1, so a selection learns nothing of a job's own luck.
         ticks, _ = self._ticks(ids, samples, clock, attempt=zero - 1)
-        population = Population(sizes=self.sizes, samples=samples, seconds=to_seconds(sum(ticks)))
+        seconds = to_seconds(ticks.sum(0))
+        population = Population(sizes=self.sizes, samples=samples, seconds=seconds)
         return Schedule(
             due=Jobs.none(replies),
             at_work=None if concurrency is None else Jobs.none(concurrency),
@@ -232,8 +233,8 @@ class Dispatcher:
 
     def _ticks(
         self, ids: jax.Array, samples: jax.Array, clock: Clock, attempt: ArrayLike
-    ) -> tuple[list[jax.Array], jax.Array]:
-        """Returns the ticks of each of the jobs' three parts, and whether their times are sound."""
+    ) -> tuple[jax.Array, jax.Array]:
+        """Returns the ticks of the jobs' three parts, [3, jobs], and whether they are sound."""
 
         def time_of(client: jax.Array, samples: jax.Array) -> JobTime:
             job = Job(
@@ -249,7 +250,7 @@ class Dispatcher:
             return self.terms.time_of(job)
 
         seconds = jnp.array(jax.vmap(time_of)(jnp.maximum(ids, 0), samples))
-        return list(to_ticks(seconds)), ((seconds >= 0) & (seconds <= MOST_SECONDS)).all(0)
+        return to_ticks(seconds), ((seconds >= 0) & (seconds <= MOST_SECONDS)).all(0)
 
     def _steps_within(self, spare: jax.Array, training: jax.Array, sizes: jax.Array) -> jax.Array:
         """Returns the most steps that fit into the `spare` ticks, if all take `training` ticks.

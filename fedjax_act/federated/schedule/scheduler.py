@@ -1,7 +1,7 @@
 """Running an algorithm's rounds by a schedule: the due jobs train, and the next are planned."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from fedjax_act.trees import PyTree
 class PastModels(NamedTuple):
     """The models from which running jobs have started."""
 
-    versions: jax.Array  # the number of rounds done by each, [models]
+    versions: Any  # the number of rounds done by each, [models]
     models: Model | list[Model]  # stacked, or in a list
 
 

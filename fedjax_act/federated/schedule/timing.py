@@ -14,7 +14,7 @@ from fedjax_act.keys import Purpose
 from fedjax_act.trees import take_rows
 
 _BYTES_A_MEGABIT = 125_000
-_MEDIAN_SPEEDS = (100.0, 20.0, 5.0)  # as `Speeds.of` takes them
+_MEDIAN_SPEEDS = np.array([100.0, 20.0, 5.0])  # as `Speeds.of` takes them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +100,7 @@ class Speeds(NamedTuple):
         check_number("sigma", sigma, "at least 0", lambda value: value >= 0)
         random = np.random.RandomState([check_whole("seed", seed, 0, 2**32 - 1), Purpose.SPEEDS])
         factors = np.exp(sigma * random.standard_normal((check_whole("clients", clients), 3)))
-        return cls.of(*(_MEDIAN_SPEEDS * factors).T)
+        return cls.of(*(factors * _MEDIAN_SPEEDS).T)
 
     def __call__(self, job: Job) -> JobTime:
         own = take_rows(self, job.client)

@@ -73,7 +73,7 @@ def read_timing_table(path: Path) -> TimingTable:
     numbers = read_numbers(table, given, allow_gaps=True, fix="without a unit").astype(float)
     values = dict(zip(numeric, numbers.T, strict=True))
     for name in values.keys() & SPEEDS:
-        _check_rows(table, values[name] > 0, f"needs a {name} above 0")
+        _check_rows(table, values[name] > 0, f"needs a number above 0 as its {name}")
     count = len(numbers)
     speeds = np.stack([values.get(name, np.full(count, np.inf)) for name in SPEEDS], axis=1)
     opens, closes, periods = (values.get(n, np.full(count, np.nan)) for n in (*WINDOW, PERIOD))

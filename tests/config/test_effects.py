@@ -59,7 +59,7 @@ OTHER_VALUES = {
     "pn_form": "literal",
     "dp_delta": 0.01,
     "timing": "lognormal:0.3",
-    "candidates": 5,
+    **dict.fromkeys(("candidates", "concurrency"), 5),
     "holdout_seed": None,  # It chooses the samples, and has tests of its own.
 }
 # These act between the rounds, and have tests of their own.

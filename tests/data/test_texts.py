@@ -110,8 +110,11 @@ def test_leafs_windows_become_the_text_that_they_were_cut_from(shuffled, tmp_pat
     count = len(SPEECH) - 80
     order = np.random.default_rng(0).permutation(count) if shuffled else slice(None)
     users = {"al": windows(SPEECH, order)}
-    data = load(write_leaf(tmp_path, train=users, test=users), task="next-token")
+    others = {"bo": windows(SPEECH.upper(), slice(None))}
+    data = load(write_leaf(tmp_path, train=users, test=users | others), task="next-token")
     assert "".join(decoded(data, data.train["y"])) == f"{SPEECH}>"
+    # Shuffled windows overlap those of the training split, so they test nothing.
+    assert len(set(data.test["client"].tolist())) == (1 if shuffled else 2)
 
 
 def test_sent140s_texts_are_its_last_field(tmp_path):

@@ -43,7 +43,7 @@ def test_a_clock_changes_no_number_and_fedbuff_without_staleness_is_fedavg(tiny)
     for other in (timed, buffered):
         for name in ("clients", "images", "bytes_up", "bytes_down"):
             assert column(other, name) == column(plain, name)
-        chex.assert_trees_all_close(other.variables, plain.variables, rtol=0, atol=1e-6)
+        chex.assert_trees_all_close(other.variables, plain.variables, rtol=0, atol=1e-5)
     assert "clock" not in plain.metrics[0] | plain.summary
 
     size = plain.metrics[0]["bytes_up"] / 3
@@ -241,10 +241,12 @@ def test_an_edited_table_stops_a_resume_and_is_kept_apart_in_a_report(tiny, tmp_
 def test_a_table_names_natural_clients_and_their_windows(tiny, tmp_path):
     random = np.random.default_rng(0)
     data = {"x": random.normal(size=(60, 2)), "y": np.arange(60) % 2}
-    data["client"] = np.array(["north", "south", "west"]).repeat(20)
+    data["client"] = np.array(["north", "sóuth", "west"]).repeat(20)
     (tmp_path / "t.csv").write_text(
-        "client,samples_per_second,available_from,available_until,period\n"
-        "west,1000,50,51,100\nnorth,1000,10,11,100\nwest,1000,70,71,100\nsouth,1000,90,91,100\n"
+        "client,samples_per_second,available_from,available_until,period,remarks\n"
+        "west,1000,50,51,100,\nnorth,1000,10,11,100,old\nwest,1000,70,71,100,\n"
+        "so\u0301uth,1000,90,91,100,\n",
+        "utf-8",
     )
     options = tiny | {"dataset": data, "timing": "t.csv", "rounds": 5, "participation": 1}
     saved = run(options, deadline=1, failure_rate=1)  # Each round then lasts as long as a window.

@@ -27,6 +27,7 @@ class _Samples(NamedTuple):
     x: np.ndarray  # floats, the names of images, or texts as objects
     y: np.ndarray
     users: np.ndarray
+    shuffled_users: frozenset[str] = frozenset()  # those whose windows of text are out of order
 
     def where(self, row: int) -> str:
         user = self.users[row]
@@ -53,7 +54,7 @@ def load_leaf(files: dict[str, list[Path]], reading: Reading) -> Dataset:
     chosen = choose_splits({name: own.y for name, own in splits.items()}, reading, has_clients=True)
     samples = {name: splits[name].x for name in chosen.values()}
     if samples[chosen[TRAIN]].dtype.hasobject:
-        used = {role: splits[name] for role, name in chosen.items()}
+        used = _without_shared_text({role: splits[name] for role, name in chosen.items()}, reading)
         texts = {
             r: RawTexts(own.x.tolist(), own.y, own.where, own.users) for r, own in used.items()
         }
@@ -71,6 +72,23 @@ def load_leaf(files: dict[str, list[Path]], reading: Reading) -> Dataset:
         for role, name in chosen.items()
     }
     return assemble(raw, reading, typed_clients=False)
+
+
+def _without_shared_text(splits: dict[str, _Samples], reading: Reading) -> dict[str, _Samples]:
+    """Tests no user on windows that were shuffled, since those overlap its training text."""
+    shuffled = frozenset().union(*(own.shuffled_users for own in splits.values()))
+    leaking = sorted(shuffled.intersection(splits[TRAIN].users.tolist()))
+    if not leaking or len(splits) == 1:
+        return splits
+    reading.note(
+        f"the windows of {len(leaking):,} of the users, such as {leaking[0]}, are shuffled, so "
+        "their splits share text. Only their training windows are used."
+    )
+    kept = {TRAIN: splits[TRAIN]}
+    for role, own in splits.items():
+        if role != TRAIN and (rows := ~np.isin(own.users, leaking)).any():
+            kept[role] = _Samples(own.x[rows], own.y[rows], own.users[rows])
+    return kept
 
 
 def _leaf_files_in(folder: Path) -> list[Path]:
@@ -125,13 +143,12 @@ def _read_texts(user: str, x: list[Any], y: list[Any], reading: Reading) -> _Sam
     if reading.labels != TOKENS and (are_windows or isinstance(y[0], dict)):
         raise InputError("its texts are for predicting what follows. Give --task=next-token.")
     texts = leaf_texts.joined_windows(x, y) if are_windows else list(map(leaf_texts.text_of, x))
-    if are_windows and not leaf_texts.are_in_order(x, y):
-        reading.note(f"the windows of {user} are shuffled, so its splits may share their text.")
+    shuffled = frozenset([user] if are_windows and not leaf_texts.are_in_order(x, y) else [])
     if reading.labels == TOKENS:
         labels = np.zeros(len(texts), int)
     else:
         labels = arrays.read_labels(f"the y of {user}", np.array(y), len(x), reading.labels)
-    return _Samples(np.array(texts, object), labels, np.full(len(texts), user))
+    return _Samples(np.array(texts, object), labels, np.full(len(texts), user), shuffled)
 
 
 def _joined(pieces: list[_Samples]) -> _Samples:
@@ -141,11 +158,12 @@ def _joined(pieces: list[_Samples]) -> _Samples:
             raise InputError(
                 f"the samples of {piece.users[0]} and {first.users[0]} differ in shape."
             )
-    xs, ys, users = zip(*pieces, strict=True)
+    xs, ys, users, shuffled = zip(*pieces, strict=True)
     out = None
     if first.x.dtype == np.float32:
         out = allocate_samples((sum(map(len, xs)), *first.x.shape[1:]), np.float32)
-    return _Samples(np.concatenate(xs, out=out), np.concatenate(ys), np.concatenate(users))
+    x, y = np.concatenate(xs, out=out), np.concatenate(ys)
+    return _Samples(x, y, np.concatenate(users), frozenset().union(*shuffled))
 
 
 def _image_files(base: Path, names: np.ndarray) -> list[ImageFile]:

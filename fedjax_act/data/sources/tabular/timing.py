@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fedjax_act.data.sources.labels import composed
 from fedjax_act.data.sources.tabular.cells import (
     check_points_are_decimal,
     read_names,
@@ -55,7 +56,7 @@ class TimingTable:
                 )
             return list(range(len(clients)))
         places = {name: place for place, name in enumerate(self.names)}
-        wanted = [str(whole_or_text(name)) for name in clients]
+        wanted = [_client_name(name) for name in clients]
         theirs = f"The run's {len(wanted):,} clients go from {wanted[0]!r} to {wanted[-1]!r}."
         if missing := [name for name in wanted if name not in places]:
             raise InputError(f"it has no row for client {missing[0]!r}. {theirs}")
@@ -84,7 +85,7 @@ def read_timing_table(path: Path) -> TimingTable:
         owners = read_names(table, columns[CLIENT], owners)
     rows_of: dict[str, list[int]] = defaultdict(list)
     for row, owner in enumerate(owners.tolist()):
-        rows_of[str(whole_or_text(owner))].append(row)
+        rows_of[_client_name(owner)].append(row)
     first_rows = np.empty(count, int)
     for rows in rows_of.values():
         first_rows[rows] = rows[0]
@@ -110,16 +111,25 @@ def read_timing_table(path: Path) -> TimingTable:
 
 
 def _find_columns(table: JoinedTable) -> dict[str, str]:
-    """Returns the file's name for each column. An unknown one is refused, as a likely slip."""
+    """Returns the file's name for each column.
+
+    An unknown one with numbers in it is refused, since it may be a speed under another name.
+    """
     columns = {}
     for name in table.columns.column_names:
-        if not name.startswith("Unnamed: "):  # That is the index which pandas writes.
+        is_index = name.startswith("Unnamed: ")  # as pandas writes one
+        has_numbers = re.search(r"\d", str(table.columns[name].unique().to_pylist()))
+        if _plain(name) in _COLUMNS or (has_numbers and not is_index):
             usual = check_choice("a column", _plain(name), _COLUMNS)
             if columns.setdefault(usual, name) != name:
                 raise InputError(f"it has two columns for {usual}. Keep one.")
     if SPEEDS[0] not in columns:
         raise InputError(f"it needs the column {SPEEDS[0]}.")
     return columns
+
+
+def _client_name(name: str | int) -> str:
+    return composed(str(whole_or_text(name)))
 
 
 def _plain(name: str) -> str:

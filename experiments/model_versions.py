@@ -34,7 +34,7 @@ def delays(job: fa.Job) -> fa.JobTime:
     )
 
 
-def count_versions(method: str, seeds: int = SEEDS) -> list[int]:
+def count_versions(method: str) -> list[int]:
     """Returns for each seed the number of rounds that have ended by `TIME`."""
     clients, data = fa.Clients.from_indices(np.arange(_CLIENTS)[:, None]), jnp.ones(_CLIENTS)
     rule = fa.FedBuff() if method == "fedbuff" else fa.Rule()
@@ -52,7 +52,7 @@ def count_versions(method: str, seeds: int = SEEDS) -> list[int]:
         _, infos = jax.lax.scan(lambda s, _: driver.step(s, data), state, length=_ROUNDS[method])
         return infos.timeline.clock
 
-    times = np.array([clocks(seed) for seed in range(seeds)])
+    times = np.array([clocks(seed) for seed in range(SEEDS)])
     assert (times[:, -1] > TIME).all()
     return (times <= TIME).sum(1).tolist()
 

@@ -89,12 +89,6 @@ class Parts:
             concurrency=config.clients_at_work if config.is_asynchronous else None,
         )
 
-    @property
-    def relative_work(self) -> float:
-        """A round's computing as a multiple of FedAvg's."""
-        epochs = 1 if self.config.local_steps else self.config.local_epochs
-        return self.method.build_rule(vars(self.config)).relative_work(epochs)
-
     def for_adapting(
         self, hyperparameters: Hyperparameters, loss: Loss, **options: Any
     ) -> Algorithm:

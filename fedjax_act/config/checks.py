@@ -23,7 +23,7 @@ _SECONDS = {
 _REFERENCE = re.compile(r"([\w.]+|[^\0]+\.py|<object>):(?!\d)\w[\w.]*")
 _RUN_METRICS = re.compile(
     r"round|clients|diverged_clients|images|seconds|train_loss|epsilon(_simulated)?|bytes_(up|down)"
-    r"|residual_h[12]_(median|max)"
+    r"|residual_h[12]_(median|max)|job_seconds"
 )
 
 

@@ -13,6 +13,7 @@ from fedjax_act.config.parts.schedule import UNIFORM, resolve_schedule
 from fedjax_act.config.parts.uploads import NONE
 from fedjax_act.config.user_code import UserCode, blamed_on, is_reference
 from fedjax_act.federated.keywords import Options
+from fedjax_act.federated.rule import Rule
 from fedjax_act.federated.schedule import synchronous
 from fedjax_act.federated.schedule.jobs import Dispatcher, Schedule
 from fedjax_act.trees import PyTree
@@ -48,7 +49,7 @@ def trial_plan(config: Config, code: UserCode) -> tuple[Callable[..., Schedule],
         dispatcher = Dispatcher(
             terms=terms,
             options=Options(batch_size=config.batch_size),
-            work=1,
+            rule=Rule(),
             sizes=sizes,
             seen=jnp.arange(config.clients),
             key=key,

@@ -135,7 +135,7 @@ class LocalTraining:
             options=options,
             optimizer=self.optimizer if optimizer is None else check_optimizer(optimizer),
             trainable=trainable,
-            most_steps=self.most_steps if epochs is None and steps is None else None,
+            most_steps=self._most_steps_under(options),
             key=derive(self.key, Purpose.FIT, order) if order else self.key,
         )
 
@@ -211,6 +211,14 @@ class LocalTraining:
         most = capacity if self.samples.members.evenness.about_equal(capacity, batch_size) else None
         size = self.client.size
         return mean_over_batches(batch_mean, jnp.arange(capacity), size, batch_size, most)
+
+    def _most_steps_under(self, options: Options) -> jax.Array | None:
+        """Returns the steps of another training, of which a deadline leaves the same share."""
+        if self.most_steps is None:
+            return None
+        ours, theirs = (count_steps(each, self.client.size) for each in (self.options, options))
+        share = self.steps / jnp.maximum(ours, 1)
+        return jnp.where(ours == theirs, self.steps, jnp.round(share * theirs).astype(ours.dtype))
 
     def _train(self, visit: Visit, state: LocalState, capacity: int) -> LocalState:
         options, size = self.options, self.client.size

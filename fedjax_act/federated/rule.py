@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from fedjax_act.errors import InputError
 from fedjax_act.federated.loss import LossOutput, Variables
@@ -210,7 +211,7 @@ class Rule:
 
         By default, a stale update of the weights is left as it is. That of batch statistics, and of
         PN's mu, gamma and multipliers, leads from the server's values to the client's. Several
-        stale updates would else overshoot together, and could take a variance below 0.
+        stale updates would otherwise overshoot together, and could take a variance below 0.
         """
         from_server, params = arrival.from_server(update), update["params"]
         params = jax.tree.map(
@@ -238,10 +239,11 @@ class Rule:
         """Returns the arrays that count in a client's upload and download, beside its variables."""
         return tally.extra, self.broadcast(tally.server_memory)
 
-    def relative_work(self, epochs: int) -> float:
+    def relative_work(self, epochs: ArrayLike) -> ArrayLike:
         """Returns a job's computing as a multiple of FedAvg's, given the round's local epochs.
 
-        A job's simulated time grows by this factor. A forward pass is a third of a step.
+        A job's simulated time grows by this factor. A forward pass is a third of a step. Under
+        `local_steps`, the epochs are a fraction, which differs between clients and is traced.
         """
         return 1
 

@@ -77,12 +77,14 @@ class Timeline:
         lost: The number that ended in it without a reply.
         partial: The number of replies whose clients stopped early for the deadline.
         staleness: For each of `RoundInfo.clients`, the rounds since it started, [cohort].
+        seconds: For each of them, how long its whole job took or would have taken, [cohort].
     """
 
     started: jax.Array
     lost: jax.Array
     partial: jax.Array
     staleness: jax.Array
+    seconds: jax.Array
     _clock: Any
     _faults: Any
 
@@ -92,8 +94,9 @@ class Timeline:
         return self._clock.seconds
 
     def check(self) -> None:
-        """Raises an `InputError` if a timing or a selection has erred. Call it outside `jit`."""
-        self._faults.raise_any()
+        """Raises an `InputError` if the schedule has stopped the run. Call it outside `jit`."""
+        self._faults.check()
+        self._clock.check()
 
 
 @jax.tree_util.register_dataclass

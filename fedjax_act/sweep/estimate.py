@@ -64,7 +64,7 @@ def estimate(work: Work) -> Estimate:
 
     compiled = CompiledRound(experiment)
     images_per_second, idle = _time_training(compiled, experiment)
-    passes = experiment.parts.relative_work
+    passes = planned.cost.relative_work
     operations_per_second = 3 * passes * experiment.cost.operations * images_per_second
     computing = planned.cost.operations / _rounds_of(planned) / operations_per_second
     pace = _Pace(idle)

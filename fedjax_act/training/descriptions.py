@@ -1,7 +1,10 @@
 """What a run tells its user before the first round, and after the last."""
 
+import numpy as np
+
 from fedjax_act.config.form import name_samples
 from fedjax_act.config.parts.privacy import describe_account, epsilon_after
+from fedjax_act.config.parts.uploads import NONE
 from fedjax_act.storage import run_folder
 from fedjax_act.storage.stored_run import StoredRun
 from fedjax_act.tasks.scores import CLIENT_STATISTICS, CLOCK, UNSEEN_STATISTICS
@@ -107,7 +110,7 @@ def describe_result(run: StoredRun) -> str:
             f"{score.format(picked[score.validation_key])}. Its {score.tested_label} is "
             f"{score.format(picked[score.test_key])}."
         )
-    if run.at_chance:
+    if run.at_chance and any(line["images"] for line in run.lines):
         lines.append(
             "It ended at chance: guessing does about as well. Check the data above, and try "
             "another --lr or more --rounds."
@@ -116,13 +119,25 @@ def describe_result(run: StoredRun) -> str:
 
 
 def _describe_schedule(run: StoredRun) -> list[str]:
-    summary, sentences = run.summary or {}, []
-    if run.config.has_clock:
+    config, summary, sentences = run.config, run.summary or {}, []
+    if config.has_clock:
         sentences.append(f"It took {summary[CLOCK]:,.1f} simulated seconds.")
+    if jobs := [seconds for line in run.lines for seconds in line.get("job_seconds", ())]:
+        half, most = np.percentile(jobs, [50, 90])
+        sentences.append(
+            f"Of the jobs that replied, half need up to {half:,.1f} s, and 90% up to {most:,.1f} s."
+        )
     if lost := summary.get("lost_jobs"):
         sentences.append(f"Jobs that were lost: {lost:,}.")
-        if empty := sum(not line["clients"] for line in run.lines):
-            sentences.append(f"Rounds without any reply: {empty:,} of {len(run.lines):,}.")
+    if config.is_scheduled:
+        least = config.cohort_size if config.is_asynchronous else 1
+        if short := sum(len(line["clients"]) < least for line in run.lines):
+            remedies = ["a longer --deadline"] if config.deadline else []
+            remedies += ["a lower --failure-rate"] if config.failure_rate else []
+            remedies += ["a smaller --buffer"] if least > 1 else []
+            outcome = "gave up before the buffer was full" if least > 1 else "had no reply"
+            sentences.append(f"{short:,} of the {len(run.lines):,} rounds {outcome}.")
+            sentences += [f"Consider {' or '.join(remedies)}."] if remedies else []
     return [" ".join(sentences)] if sentences else []
 
 
@@ -144,4 +159,7 @@ def _describe_named_clients(run: StoredRun) -> list[str]:
 
 
 def describe_divergence(run: StoredRun) -> str:
-    return f"Diverged. {(run.summary or {})['reason']} A lower --lr may help."
+    remedy = "A lower --lr may help."
+    if run.config.robust != NONE and run.config.attack != NONE and run.config.may_lose_jobs:
+        remedy = "Lost jobs may have left --robust too few honest replies."
+    return f"Diverged. {(run.summary or {})['reason']} {remedy}"

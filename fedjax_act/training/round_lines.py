@@ -45,13 +45,15 @@ def _of_schedule(config: Config, info: RoundInfo) -> Line:
     if timeline is None:
         return line
     timeline.check()
+    replied = info.clients >= 0
     if config.has_clock:
         line[CLOCK] = round(float(timeline.clock), 3)
+        line["job_seconds"] = [round(each, 3) for each in timeline.seconds[replied].tolist()]
     if config.may_lose_jobs:
         line["lost_jobs"] = int(timeline.lost)
     if config.deadline and config.late == "partial":
         line["partial_jobs"] = int(timeline.partial)
     if config.is_asynchronous:
-        staleness = timeline.staleness[info.clients >= 0]
+        staleness = timeline.staleness[replied]
         line["mean_staleness"] = float(staleness.mean()) if len(staleness) else None
     return line

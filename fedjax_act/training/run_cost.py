@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from fedjax_act.config.form import name_samples
 from fedjax_act.data.memory import check_fits
 from fedjax_act.errors import InputError
@@ -15,6 +17,7 @@ class RunCost:
     test_images: int
     operations: int  # as if convolutions were direct; a backward pass counts as two forward
     least_bytes: int  # weights and their copies; images and activations come on top
+    relative_work: float = 1  # the training's computing as a multiple of FedAvg's
     stack_bytes: int = 0  # the cohort's uploads side by side, which are among those
     host_bytes: int = 0  # the state of the clients that can be drawn, where the host keeps it
     noun: str = "samples"  # what messages call them
@@ -39,7 +42,9 @@ def count_run_cost(experiment: Experiment) -> RunCost:
     tests = math.ceil(config.rounds / config.eval_every)
     test_images = tests * tested
     fine_tuned = tests * (config.fine_tune_epochs or 0) * len(dataset.train["y"])
-    passes = round(experiment.parts.relative_work * training_images) + fine_tuned
+    rule = experiment.parts.method.build_rule(vars(config))
+    relative_work = np.asarray(rule.relative_work(epochs)).item()
+    passes = round(relative_work * training_images) + fine_tuned
     # Each training client has weights, a gradient and momentum. A chunk that is not given shrinks.
     chunk = experiment.tuning.client_chunk if config.client_chunk else 1
     traits, from_host = experiment.traits, experiment.tuning.host_feed
@@ -56,6 +61,7 @@ def count_run_cost(experiment: Experiment) -> RunCost:
         test_images=test_images,
         operations=cost.operations * (3 * passes + test_images),
         least_bytes=training + 3 * state + 2 * traits.stack_bytes,
+        relative_work=relative_work,
         stack_bytes=traits.stack_bytes,
         host_bytes=drawn * traits.client_bytes if from_host else 0,
         noun=name_samples(experiment.parts.form.shape),

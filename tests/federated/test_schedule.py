@@ -152,7 +152,7 @@ def test_fedbuff_with_equal_times_and_a_buffer_of_everyone_at_work_is_fedavg():
 def test_the_numbers_of_versions_that_nvflare_publishes():
     fedavg = count_versions("fedavg")
     assert min(fedavg) <= 28 <= max(fedavg)
-    assert np.mean(count_versions("fedbuff", seeds=2)) == pytest.approx(6343, rel=0.03)
+    assert np.mean(count_versions("fedbuff")) == pytest.approx(6343, rel=0.03)
 
 
 def test_uniform_asynchronous_draws_are_even_and_never_pick_a_busy_client():
@@ -209,6 +209,42 @@ def test_a_late_client_sends_nothing_or_the_steps_that_fit(late, length, chunk):
     assert (timeline.lost[0], timeline.partial[0]) == (8 - len(models), cut)
     assert (infos.samples[0], infos.senders[0], timeline.started[0]) == (samples, len(models), 8)
     assert timeline.clock[0] == 4.6
+
+
+@pytest.mark.parametrize("personal_epochs", [None, 2, 4])
+def test_a_deadline_cuts_a_rules_further_training_to_the_same_share(personal_epochs):
+    algorithm = algorithm_of(fa.Ditto(lam=0.0, personal_epochs=personal_epochs))
+    times = (personal_epochs or EPOCHS) // EPOCHS
+    terms = {"timing": lambda job: job.samples, "deadline": 6 * (1 + times), "late": "partial"}
+    state, _ = run(fa.synchronous(algorithm, CLIENTS, cohort=8, **terms), algorithm, 1)
+    # Client 4 has time for 6 of its 24 samples, which are 3 steps of the shared model.
+    own = algorithm.personal(state, 4)["params"]
+    np.testing.assert_allclose(own, trained(np.zeros(2), 4, 3 * times), atol=1e-6)
+
+
+def test_a_rules_further_epochs_take_their_whole_time_beside_a_few_local_steps():
+    algorithm = algorithm_of(fa.Ditto(personal_epochs=3), epochs=1, local_steps=1)
+    driver = fa.synchronous(algorithm, CLIENTS, cohort=8, timing=lambda job: job.samples)
+    _, infos = run(driver, algorithm, 1)
+    np.testing.assert_allclose(infos.timeline.seconds[0], np.minimum(SIZES, BATCH) + 3 * SIZES)
+
+
+def test_a_deadline_drops_a_job_of_any_length():
+    algorithm = algorithm_of()
+    timing = lambda job: jnp.where(job.client == 3, 1e30, 1)  # noqa: E731
+    driver = fa.synchronous(algorithm, CLIENTS, cohort=8, timing=timing, deadline=5)
+    state, infos = run(driver, algorithm, 1)
+    assert not state.diverged and infos.timeline.lost.tolist() == [1]
+
+
+def test_a_late_clock_keeps_its_milliseconds_and_stops_at_its_limit():
+    algorithm = algorithm_of()
+    timing = lambda job: fa.JobTime(0.001, 700_000, 700_000)  # noqa: E731
+    state, infos = run(fa.synchronous(algorithm, CLIENTS, cohort=1, timing=timing), algorithm, 1500)
+    assert infos.timeline.clock[1000] == pytest.approx(1001 * 1_400_000.001, abs=1e-4)
+    assert state.diverged and state.round == 2 * 10**9 // 1_400_000
+    with pytest.raises(fa.InputError, match="reached its limit"):
+        infos.timeline.check()
 
 
 def test_a_round_that_nobody_finishes_takes_its_time_and_moves_nothing():

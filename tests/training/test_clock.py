@@ -71,6 +71,7 @@ def test_a_table_decides_who_is_late_and_compression_lets_them_in(tiny, tmp_path
     assert column(dropped, "clients") == [[0, 2, 4, 6, 8]] * 2
     assert (column(dropped, "clock"), column(dropped, "lost_jobs")) == ([5, 10], [4, 4])
     first = dropped.metrics[0]
+    assert first["job_seconds"] == [2] * 5
     assert (first["bytes_up"], first["bytes_down"], first["images"]) == (600, 1080, 5 * 67)
     compressed = run(options, compression="sign")
     assert compressed.summary["lost_jobs"] == 0
@@ -78,6 +79,21 @@ def test_a_table_decides_who_is_late_and_compression_lets_them_in(tiny, tmp_path
     assert compressed.metrics[0]["clock"] == pytest.approx(1 + each / 12, abs=1e-3)
     partial = run(options, deadline=10.5, late="partial").metrics[0]
     assert (partial["partial_jobs"], partial["images"]) == (4, 5 * 67 + 4 * 32)
+
+
+@pytest.mark.parametrize(
+    ("options", "news"),
+    [
+        ({}, "6 of the 6 rounds had no reply. Consider a longer --deadline."),
+        ({"algorithm": "fedbuff", "buffer": 2}, "6 of the 6 rounds gave up before the buffer"),
+    ],
+)
+def test_a_run_says_that_its_deadline_starved_it(tiny, capsys, options, news):
+    assert (
+        execute(["run", *as_flags(tiny | options), "--timing=lognormal:0", "--deadline=0.1"]) == 0
+    )
+    printed = capsys.readouterr().out
+    assert news in printed and "--lr" not in printed
 
 
 def test_frozen_statistics_take_no_time_to_send(tiny):
@@ -257,7 +273,7 @@ def test_a_table_names_natural_clients_and_their_windows(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("samples_per_second,upload_mbps\n1,1\n", "it has 1 rows, and the run has 9 clients"),
+        ("samples_per_second\n1\n", "it has 1 rows, and the run has 9 clients"),
         ("client,samples_per_second\n" + "".join(f"{n + 1},1\n" for n in range(9)), "client '0'"),
         ("client,samples_per_second\n" + "".join(f"{n},1\n" for n in range(10)), "row for '9'"),
         ("client,samples_per_second\n0,1\n0,2\n", "row 3 repeats a client"),
@@ -293,6 +309,7 @@ PRIVATE = {"dp_noise": 1, "classes": ["top", "middle", "bottom"], "timing": "log
         ({"algorithm": "fedbuff", "concurrency": 10}, "only 9 clients can train"),
         ({"algorithm": "fedbuff", "selection": "oort"}, "one client at a time"),
         ({"algorithm": "fedasync", "attack": "alie"}, "all honest uploads of a round at once"),
+        ({"algorithm": "fedasync", "robust": "median"}, "3 replies or more"),
         ({"selection": "power-of-choice", "candidates": 2}, "has 2 candidates, and 3 clients"),
         (PRIVATE | {"public_data": True, "deadline": 5}, "with a deadline it would not"),
         (PRIVATE | {"public_data": True, "selection": "by-size"}, "with a selection it"),

@@ -28,6 +28,7 @@ UNIFORM = "uniform"
 _LOGNORMAL = "lognormal"
 USUAL_TIMING = f"{_LOGNORMAL}:0.5"  # for asynchronous rounds, which cannot do without one
 _USUAL_BUFFER = 10
+_LEAST_TO_OUTVOTE = 3
 SELECTIONS = Registry(
     "selection",
     {
@@ -241,6 +242,11 @@ def _check_asynchronous(config: AllOptions, code: UserCode) -> None:
                 f"{flag} is {count:,}, but only {config.seen_clients:,} clients can train. "
                 "Lower it."
             )
+    if config.robust != NONE and config.cohort_size < _LEAST_TO_OUTVOTE:
+        raise InputError(
+            f"--robust={config.robust} needs {_LEAST_TO_OUTVOTE} replies or more to outvote one, "
+            f"and a round has {config.cohort_size}. Use --algorithm=fedbuff with a larger --buffer."
+        )
     if isinstance(resolve_schedule(config, code).selection.build(vars(config)), Oort):
         raise InputError(
             "Oort divides a whole cohort between known and new clients, and asynchronous rounds "

@@ -36,7 +36,7 @@ class APFL(Rule):
         if not isinstance(self.adaptive, bool):
             raise InputError(f"adaptive must be true or false, not {self.adaptive!r}.")
 
-    def relative_work(self, epochs: int) -> float:
+    def relative_work(self, epochs: ArrayLike) -> ArrayLike:
         return 2
 
     def client_memory(self, variables: Variables) -> PyTree:

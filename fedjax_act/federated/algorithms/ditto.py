@@ -34,7 +34,7 @@ class Ditto(Rule):
         if self.personal_epochs is not None:
             check_whole("personal_epochs", self.personal_epochs)
 
-    def relative_work(self, epochs: int) -> float:
+    def relative_work(self, epochs: ArrayLike) -> ArrayLike:
         return 1 + (self.personal_epochs or epochs) / epochs
 
     def client_memory(self, variables: Variables) -> Variables:

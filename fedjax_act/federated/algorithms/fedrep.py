@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from jax.typing import ArrayLike
+
 from fedjax_act.errors import check_whole
 from fedjax_act.federated.algorithms.fedper import FedPer
 from fedjax_act.federated.layers import head_patterns
@@ -26,7 +28,7 @@ class FedRep(FedPer):
     def __post_init__(self) -> None:
         check_whole("head_epochs", self.head_epochs)
 
-    def relative_work(self, epochs: int) -> float:
+    def relative_work(self, epochs: ArrayLike) -> ArrayLike:
         return 1 + self.head_epochs / epochs / 3  # The head needs only forward passes of the body.
 
     def start_from(self, visit: Visit) -> Variables:

@@ -28,7 +28,7 @@ class FedSAM(Rule):
     def __post_init__(self) -> None:
         check_number("rho", self.rho, "at least 0", lambda value: value >= 0)
 
-    def relative_work(self, epochs: int) -> float:
+    def relative_work(self, epochs: ArrayLike) -> ArrayLike:
         return 2
 
     def gradient(self, visit: Visit, params: PyTree, gradient: PyTree) -> PyTree:

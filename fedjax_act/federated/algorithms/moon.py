@@ -36,7 +36,7 @@ class MOON(Rule):
         check_number("mu", self.mu, "at least 0", lambda value: value >= 0)
         check_number("temperature", self.temperature, "above 0", lambda value: value > 0)
 
-    def relative_work(self, epochs: int) -> float:
+    def relative_work(self, epochs: ArrayLike) -> ArrayLike:
         return 1 + 2 / 3  # for two more forward passes
 
     def client_memory(self, variables: Variables) -> PyTree:

@@ -33,7 +33,7 @@ class PerFedAvg(Rule):
         check_number("alpha", self.alpha, "at least 0", lambda value: value >= 0)
         check_whole("test_steps", self.test_steps)
 
-    def relative_work(self, epochs: int) -> float:
+    def relative_work(self, epochs: ArrayLike) -> ArrayLike:
         return 2
 
     def gradient(self, visit: Visit, params: PyTree, gradient: PyTree) -> PyTree:

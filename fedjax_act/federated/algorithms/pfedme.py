@@ -37,7 +37,7 @@ class PFedMe(Rule):
         check_whole("inner_steps", self.inner_steps)
         check_number("inner_rate", self.inner_rate, "above 0", lambda value: value > 0)
 
-    def relative_work(self, epochs: int) -> float:
+    def relative_work(self, epochs: ArrayLike) -> ArrayLike:
         return self.inner_steps
 
     def client_memory(self, variables: Variables) -> Variables:

@@ -33,7 +33,7 @@ class QFedAvg(Rule):
     def __post_init__(self) -> None:
         check_number("q", self.q, "at least 0", lambda value: value >= 0)
 
-    def relative_work(self, epochs: int) -> float:
+    def relative_work(self, epochs: ArrayLike) -> ArrayLike:
         return 1 + 1 / epochs / 3  # for the forward pass before the training
 
     def before_training(self, visit: Visit) -> jax.Array:

@@ -10,9 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from fedjax_act.errors import InputError
+
 TICKS_A_SECOND = 1000
 MOST_SECONDS = 700_000  # A job has three parts, whose ticks must add up within 32 bits.
 NEVER = np.int32(2**31 - 1)  # ticks
+_LAST_SECOND = 2_000_000_000  # 63 years
 
 
 class Clock(NamedTuple):
@@ -29,9 +32,17 @@ class Clock(NamedTuple):
     def seconds(self) -> jax.Array:
         return self.whole_seconds + to_seconds(self.ticks)
 
+    @property
+    def has_run_out(self) -> jax.Array:
+        return self.whole_seconds >= _LAST_SECOND
+
+    def check(self) -> None:
+        if self.has_run_out.any():
+            raise InputError(f"The clock has reached its limit of {_LAST_SECOND:,} seconds.")
+
     def after(self, ticks: ArrayLike) -> "Clock":
         seconds, rest = jnp.divmod(self.ticks + ticks, TICKS_A_SECOND)
-        return Clock(self.whole_seconds + seconds, rest)
+        return Clock(jnp.minimum(self.whole_seconds + seconds, _LAST_SECOND), rest)
 
 
 def to_ticks(seconds: ArrayLike) -> jax.Array:

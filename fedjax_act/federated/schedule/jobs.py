@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from fedjax_act.errors import InputError
 from fedjax_act.federated.keywords import Options
 from fedjax_act.federated.local import count_samples, count_steps
+from fedjax_act.federated.rule import Rule
 from fedjax_act.federated.schedule.clock import MOST_SECONDS, NEVER, Clock, to_seconds, to_ticks
 from fedjax_act.federated.schedule.terms import Terms, checked_draw, checked_state
 from fedjax_act.federated.schedule.timing import Job, JobTime
@@ -54,14 +55,18 @@ class Jobs(NamedTuple):
 class Faults(NamedTuple):
     """Whether a user's function has given what it must not. Compiled code cannot raise that."""
 
-    of_timing: jax.Array
+    of_timing: jax.Array  # a client whose job got an impossible time, or NOBODY
     of_selection: jax.Array
 
-    def raise_any(self) -> None:
-        if self.of_timing.any():
+    @property
+    def exist(self) -> jax.Array:
+        return (self.of_timing != NOBODY) | self.of_selection
+
+    def check(self) -> None:
+        if (client := self.of_timing.max()) != NOBODY:
             raise InputError(
-                f"--timing gave a job a download, a training or an upload that does not last from "
-                f"0 to {MOST_SECONDS:,} seconds."
+                f"--timing gave client {client} a download, a training or an upload that does not "
+                f"last from 0 to {MOST_SECONDS:,} seconds. A longer one needs a --deadline."
             )
         if self.of_selection.any():
             raise InputError(
@@ -89,7 +94,7 @@ class Dispatcher:
     Attributes:
         terms: The selection, the timing, and what loses a job.
         options: Those of the clients' training.
-        work: The rule's `relative_work`.
+        rule: It says how much a job computes.
         sizes: Each client's number of samples.
         seen: The rising ids of all but the unseen clients.
         key: The state's.
@@ -100,7 +105,7 @@ class Dispatcher:
 
     terms: Terms
     options: Options
-    work: float
+    rule: Rule
     sizes: jax.Array
     seen: jax.Array
     key: jax.Array
@@ -114,8 +119,7 @@ class Dispatcher:
         clock, zero, no = Clock.at_start(), jnp.zeros((), jnp.int32), jnp.zeros((), bool)
         ids, samples = jnp.arange(len(self.sizes)), count_samples(self.options, self.sizes)
         # No job has the attempt -1, so a selection learns nothing of a job's own luck.
-        ticks, _ = self._ticks(ids, samples, clock, attempt=zero - 1)
-        seconds = to_seconds(ticks.sum(0))
+        seconds = to_seconds(to_ticks(self._seconds(ids, clock, attempt=zero - 1)).sum(0))
         population = Population(sizes=self.sizes, samples=samples, seconds=seconds)
         return Schedule(
             due=Jobs.none(replies),
@@ -124,7 +128,7 @@ class Dispatcher:
             started=zero,
             lost=zero,
             selection=jax.tree.map(copied, self.terms.selection.init(population)),
-            faults=Faults(no, no),
+            faults=Faults(of_timing=zero + NOBODY, of_selection=no),
         )
 
     def request(self, schedule: Schedule, count: int, attempt: jax.Array | None = None) -> Request:
@@ -162,8 +166,11 @@ class Dispatcher:
         """Starts a job on each of these clients. One without samples replies at once."""
         terms, sizes = self.terms, jnp.where(ids == NOBODY, 0, self.sizes[ids])
         works = sizes > 0
-        steps, samples = count_steps(self.options, sizes), count_samples(self.options, sizes)
-        (download, training, upload), is_sound = self._ticks(ids, samples, schedule.clock, attempt)
+        steps, seconds = (
+            count_steps(self.options, sizes),
+            self._seconds(ids, schedule.clock, attempt),
+        )
+        download, training, upload = to_ticks(seconds)
         whole_ticks = jnp.where(works, jnp.maximum(download + training + upload, 1), 0)
         deadline = NEVER if terms.deadline is None else jnp.maximum(to_ticks(terms.deadline), 1)
         is_late = whole_ticks > deadline
@@ -186,10 +193,12 @@ class Dispatcher:
             replies=~is_lost,
             is_partial=is_late & ~is_lost,
         )
-        is_wrong = schedule.faults.of_timing | (works & ~is_sound).any()
+        # A job that the deadline drops may be longer than ticks can tell.
+        is_sound = ((seconds >= 0) & ((seconds <= MOST_SECONDS) | (steps == 0)[None])).all(0)
+        wronged = ids.max(where=works & ~is_sound, initial=schedule.faults.of_timing)
         schedule = schedule._replace(
             started=schedule.started + works.sum(),
-            faults=schedule.faults._replace(of_timing=is_wrong),
+            faults=schedule.faults._replace(of_timing=wronged),
         )
         return schedule, jobs.only(jobs.exist)
 
@@ -231,15 +240,17 @@ class Dispatcher:
 
         return jax.vmap(lot)(ids) < self.terms.failure_rate
 
-    def _ticks(
-        self, ids: jax.Array, samples: jax.Array, clock: Clock, attempt: ArrayLike
-    ) -> tuple[jax.Array, jax.Array]:
-        """Returns the ticks of the jobs' three parts, [3, jobs], and whether they are sound."""
+    def _seconds(self, ids: jax.Array, clock: Clock, attempt: ArrayLike) -> jax.Array:
+        """Returns the times of the download, the training and the upload, as [3, jobs]."""
 
-        def time_of(client: jax.Array, samples: jax.Array) -> JobTime:
+        def time_of(client: jax.Array) -> JobTime:
+            size = self.sizes[client]
+            samples, epochs = count_samples(self.options, size), self.options.epochs
+            if self.options.local_steps is not None:
+                epochs = jnp.maximum(samples, 1) / jnp.maximum(size, 1)
             job = Job(
                 client=client,
-                samples=samples * jnp.float32(self.work),
+                samples=samples * jnp.float32(self.rule.relative_work(epochs)),
                 bytes_down=self.bytes_down,
                 bytes_up=self.bytes_up,
                 round=self.round,
@@ -249,8 +260,7 @@ class Dispatcher:
             )
             return self.terms.time_of(job)
 
-        seconds = jnp.array(jax.vmap(time_of)(jnp.maximum(ids, 0), samples))
-        return to_ticks(seconds), ((seconds >= 0) & (seconds <= MOST_SECONDS)).all(0)
+        return jnp.array(jax.vmap(time_of)(jnp.maximum(ids, 0)))
 
     def _steps_within(self, spare: jax.Array, training: jax.Array, sizes: jax.Array) -> jax.Array:
         """Returns the most steps that fit into the `spare` ticks, if all take `training` ticks.

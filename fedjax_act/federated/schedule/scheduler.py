@@ -12,6 +12,7 @@ from fedjax_act.data.clients import Clients, Cohort, cohort_of, with_own_rows
 from fedjax_act.federated.briefing import Briefing, Model
 from fedjax_act.federated.sampling import PoissonSampler, poisson_room
 from fedjax_act.federated.schedule import asynchronous, synchronous
+from fedjax_act.federated.schedule.clock import to_seconds
 from fedjax_act.federated.schedule.jobs import Dispatcher, Schedule
 from fedjax_act.federated.schedule.terms import Terms
 from fedjax_act.federated.selection import NOBODY, Request, Selection
@@ -81,7 +82,7 @@ class Scheduler:
                 model_rows=rows,
                 models=state.past_models.models,
             )
-        is_faulty = before.faults.of_timing | before.faults.of_selection
+        is_faulty = before.faults.exist | before.clock.has_run_out
         # Without these, the clients' work has fewer operands, which each device would get.
         bare = replace(state, schedule=None, past_models=None, diverged=state.diverged | is_faulty)
         after, info = self.algorithm.step(bare, data, replace(cohort, briefing=briefing))
@@ -96,6 +97,7 @@ class Scheduler:
             lost=before.lost,
             partial=due.is_partial.sum(),
             staleness=jnp.where(due.replies, state.round - due.versions, 0),
+            seconds=to_seconds(due.whole_ticks),
             _faults=before.faults,
         )
         after = replace(after, schedule=schedule, past_models=state.past_models)
@@ -116,7 +118,7 @@ class Scheduler:
         return Dispatcher(
             terms=terms,
             options=recipe.options,
-            work=recipe.rule.relative_work(recipe.options.epochs),
+            rule=recipe.rule,
             sizes=jnp.asarray(self.sizes),
             seen=jnp.asarray(self.seen),
             key=state.key,

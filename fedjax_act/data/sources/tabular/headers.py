@@ -32,7 +32,7 @@ def find_header(path: Path, is_label: Callable[[str], bool], has_header: bool | 
         lines = list(itertools.islice(text, _ROWS_SEARCHED))
     if has_header is False:
         return _numbered(path, lines)
-    header = _likeliest(path, lines, is_label)
+    header = _likeliest(path, lines, is_label, has_header)
     if has_header is None and _looks_like_data(path, header, is_label):
         raise InputError(
             f"the first row of {path.name} looks like data: {some(header.names, 5)}. If it is, add "
@@ -57,14 +57,22 @@ def _numbered(path: Path, lines: list[str]) -> Header:
     return Header([str(place + 1) for place in range(widths[separator])], 0, separator)
 
 
-def _likeliest(path: Path, lines: list[str], is_label: Callable[[str], bool]) -> Header:
-    """Returns the first wide row that names the label, under any separator. Titles are narrow."""
+def _likeliest(
+    path: Path, lines: list[str], is_label: Callable[[str], bool], has_header: bool | None
+) -> Header:
+    """Returns the first wide row that names the label, under any separator. Titles are narrow.
+
+    A single column is taken only where the file is known to have a header.
+    """
     rows = []
     for separator in _SEPARATORS:
         reader = csv.reader(lines, delimiter=separator)
         rows += [Header(list(map(str.strip, row)), reader.line_num, separator) for row in reader]
+    alone = [row for row in rows if len(row.names) == 1 and is_label(row.names[0])]
     rows = [row for row in rows if len(row.names) - row.names.count("") > 1]
     if not rows:
+        if has_header and alone:
+            return alone[0]
         raise InputError(f"{path.name} has no header with two columns or more.")
     candidates = [row for row in rows if any(map(is_label, row.names))] or rows
     widest = max(row.width for row in candidates)

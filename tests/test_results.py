@@ -5,7 +5,7 @@ import math
 import shutil
 from dataclasses import replace
 from itertools import product
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from pathlib import Path
 
 import hypothesis
@@ -54,7 +54,7 @@ def test_a_studys_runs_are_those_of_its_sweep_file(folder):
         return config.rounds, config.dp_epsilon, *options.values()
 
     def setting(config):
-        return identity(replace(config, seed=0, lr=1))
+        return identity(replace(config, seed=0, lr=1, server_lr=1))
 
     planned = read_sweep(EXPERIMENTS / "claims" / f"{folder.name}.toml", {})
     records = read_records([folder])[0]
@@ -65,9 +65,10 @@ def test_a_studys_runs_are_those_of_its_sweep_file(folder):
         from_files += ("crop_padding", "flip")
     runs = [identity(run.config) for run in records]
     assert len(runs) == len(set(runs)) > 0
-    if any(run.pick for run in records):  # Of each setting's candidates, one rate remains.
-        rates = {setting(run.config): run.config.lr for run in records}
-        planned = [point for point in planned if rates[setting(point.config)] == point.config.lr]
+    if any(run.pick for run in records):  # Of each setting's candidates, one remains.
+        rates = attrgetter("lr", "server_lr")
+        picked = {setting(run.config): rates(run.config) for run in records}
+        planned = [each for each in planned if picked[setting(each.config)] == rates(each.config)]
     assert set(runs) == {identity(point.config) for point in planned}
 
 

@@ -39,6 +39,7 @@ METHODS = {
 MODELS = {"mlp": 600, "cnn": 120, "resnet20": 40}
 _TRAINING = {"partition": "iid", "local_epochs": 1, "batch_size": 32, "lr": 0.001}
 _CLIENTS, _SAMPLES = 200, 128
+_POPULATIONS = 1000, 100_000
 _TURNS = 3
 
 
@@ -62,8 +63,6 @@ def timed_run(rounds: int, **options: Any) -> tuple[float, float]:
 def speed(model: str, scratch: Path) -> dict[str, float]:
     """Gives each method's images a second. The methods take turns."""
     path = scratch / "images.npz"
-    if not path.exists():
-        write_images(path, _CLIENTS * _SAMPLES)
     federation = {"dataset": str(path), "clients": _CLIENTS, "participation": 20 / _CLIENTS}
     speeds = {name: [] for name in METHODS}
     for _ in range(_TURNS):
@@ -77,14 +76,12 @@ def population(scratch: Path) -> dict[str, float]:
     """Gives the milliseconds of a round whose training is so small that all else would show."""
     methods = {"fedbuff": {}, "power-of-choice": {"selection": "power-of-choice"}}
     times = {}
-    for clients in (1000, 100_000):
-        write_images(scratch / f"{clients}.npz", 8 * clients, (8, 8, 1))
     for _ in range(_TURNS):
         for name, method in methods.items():
-            for clients in (1000, 100_000):
+            for clients in _POPULATIONS:
                 federation = {"dataset": str(scratch / f"{clients}.npz"), "clients": clients}
                 options = _BUFFERED | method | federation | {"concurrency": 100, "model": "mlp"}
-                times.setdefault(f"{name}, {clients}", []).append(timed_run(300, **options)[1])
+                times.setdefault(f"{name}, {clients}", []).append(timed_run(2000, **options)[1])
     return {name: 1000 * statistics.median(each) for name, each in times.items()}
 
 
@@ -102,6 +99,9 @@ def main() -> None:
     print(describe_machine())
     saved = Saved(flags.out / "clock.json", machine=describe_machine(), code=code_checksum())
     with tempfile.TemporaryDirectory() as scratch:
+        write_images(Path(scratch, "images.npz"), _CLIENTS * _SAMPLES)
+        for clients in _POPULATIONS:
+            write_images(Path(scratch, f"{clients}.npz"), 8 * clients, (8, 8, 1))
         for part in flags.only:
             figures = saved.get(part, partial(PARTS[part], Path(scratch)))
             print(f"{part}: " + ", ".join(f"{n} {x:,.5g}" for n, x in figures.items()), flush=True)

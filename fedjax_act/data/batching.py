@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,11 @@ from fedjax_act.loops import largest_side_by_side, repeat
 from fedjax_act.trees import PyTree, take_rows
 
 _SHORTEST_SORT, _SORT_GROWTH = 16, 32  # Each length costs a compilation of its own.
+
+
+def holds_tokens(samples: Any) -> bool:
+    """Returns whether these samples are texts. Pixels are bytes, and features are floats."""
+    return getattr(samples, "dtype", None) == jnp.int32
 
 
 def shuffle(key: jax.Array, size: jax.Array, capacity: int, *, seldom_full: bool) -> jax.Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_act.data.batching import batch_positions, mean_over_batches
+from fedjax_act.data.batching import batch_positions, holds_tokens, mean_over_batches
 from fedjax_act.errors import InputError, check_whole
 from fedjax_act.federated.loss import Variables
 from fedjax_act.nn.adapter import Model, apply
@@ -78,8 +78,8 @@ def measure_batch(
 ) -> Measured:
     """Measures every sample of a batch, its padding too."""
     forward = partial(apply, model, variables, batch["x"], mask=mask)
-    is_text = jnp.issubdtype(batch["x"].dtype, jnp.signedinteger)  # The kernels skip its padding.
-    outputs = with_compiled_arithmetic(forward) if is_text else forward()
+    # The kernels skip a text's padding.
+    outputs = with_compiled_arithmetic(forward) if holds_tokens(batch["x"]) else forward()
     return measure(task, widened(outputs), batch["y"])
 
 

@@ -47,3 +47,24 @@ def test_the_round_lowers_with_no_callback_and_only_the_aggregations_collectives
     variables = [leaf.shape for leaf in jax.tree.leaves(state.variables)]
     assert shapes("all_reduce", module) == sorted(variables)
     assert shapes("all_gather", module) == [(1, 5)] * 3
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize(
+    "options",
+    [{"algorithm": "fedbuff", "buffer": 4}, {"selection": "oort", "late": "partial"}],
+    ids=["fedbuff", "oort"],
+)
+def test_a_scheduled_round_lowers_with_no_callback(stripes, platform, options):
+    options = {"dataset": str(stripes), "model": "linear", "timing": "lognormal:1", **options}
+    config = replace(PRESETS["quick"], client_chunk=2, deadline=2, **options)
+    experiment = build_experiment(config, load_data(config), Mesh(jax.devices()[:1], "clients"))
+
+    def start_and_round(inputs, data):
+        state = experiment.initial_state(jax.random.key(0), inputs, data)
+        return experiment.round(state, inputs, data)[0].schedule
+
+    traced = jax.jit(start_and_round).trace(experiment.inputs, experiment.dataset.train)
+    module = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert "stablehlo.all_reduce" in module
+    assert not re.search(r"custom_call @\S*callback", module)

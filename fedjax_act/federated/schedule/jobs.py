@@ -166,10 +166,8 @@ class Dispatcher:
         """Starts a job on each of these clients. One without samples replies at once."""
         terms, sizes = self.terms, jnp.where(ids == NOBODY, 0, self.sizes[ids])
         works = sizes > 0
-        steps, seconds = (
-            count_steps(self.options, sizes),
-            self._seconds(ids, schedule.clock, attempt),
-        )
+        steps = count_steps(self.options, sizes)
+        seconds = self._seconds(ids, schedule.clock, attempt)
         download, training, upload = to_ticks(seconds)
         whole_ticks = jnp.where(works, jnp.maximum(download + training + upload, 1), 0)
         deadline = NEVER if terms.deadline is None else jnp.maximum(to_ticks(terms.deadline), 1)
@@ -234,9 +232,8 @@ class Dispatcher:
             return jnp.zeros(ids.shape, bool)
 
         def lot(client: jax.Array) -> jax.Array:
-            return jax.random.uniform(
-                derive(self.key, Purpose.FAILURE, self.round, client, attempt)
-            )
+            key = derive(self.key, Purpose.FAILURE, self.round, client, attempt)
+            return jax.random.uniform(key)
 
         return jax.vmap(lot)(ids) < self.terms.failure_rate
 

@@ -16,6 +16,7 @@ from jax.core import ShapedArray, eval_jaxpr
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching
 
+from fedjax_act.data.batching import holds_tokens
 from fedjax_act.lowered import lower_whole
 from fedjax_act.nn.kernels.build import target, uses_kernels
 from fedjax_act.nn.kernels.lowering import define_lowering
@@ -39,9 +40,8 @@ def is_worth_sharing(variables: PyTree, data: PyTree, samples: int) -> bool:
         return False
     weights = sum(np.size(leaf) for leaf in jax.tree.leaves(variables))
     inputs = sum(leaf.size // len(leaf) for leaf in jax.tree.leaves(data))
-    tokens = data.get("x") if isinstance(data, dict) else None
-    if tokens is not None and getattr(tokens, "dtype", None) == np.int32:
-        weights *= tokens.size // len(tokens)  # Each of a text's tokens meets them.
+    if isinstance(data, dict) and holds_tokens(data.get("x")):
+        weights *= data["x"].size // len(data["x"])  # Each of a text's tokens meets them.
     if samples * (weights + _USES_OF_AN_INPUT * inputs) < _LEAST_WORK:
         return False
     is_debugged = any(jax.config.values[name] for name in _DEBUGGING)

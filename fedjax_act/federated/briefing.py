@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_act.federated.loss import Variables
-from fedjax_act.trees import PyTree, take_rows
+from fedjax_act.trees import PyTree, count_bytes, take_rows
+
+_SMALL_ARRAY = 2**17  # bytes
 
 
 class Model(NamedTuple):
@@ -48,8 +50,15 @@ class Briefing(NamedTuple):
             return self._replace(models=list(map(changed, self.models)))
         return self if self.models is None else self._replace(models=jax.vmap(changed)(self.models))
 
-    def for_vmap(self) -> "Briefing":
-        """Stacks a list of models, since members side by side would each read all of a list."""
+    def for_chunks_of(self, chunk: int) -> "Briefing":
+        """Stacks a list of models where that is faster.
+
+        Members side by side would each read all of a list. And each array that a CPU's workers
+        get costs about as much as copying a small one.
+        """
         if not isinstance(self.models, list):
+            return self
+        arrays = jax.tree.leaves(self.models)
+        if chunk == 1 and count_bytes(arrays) > _SMALL_ARRAY * len(arrays):
             return self
         return self._replace(models=jax.tree.map(lambda *rows: jnp.stack(rows), *self.models))

@@ -65,9 +65,7 @@ def map_cohort(
     room = default_room(min(options.batch_size, options.micro_batch_size or options.batch_size))
     devices = 1 if mesh is None else mesh.size
     chunk = choose_chunk(options.client_chunk, len(cohort.ids), room, devices)
-    briefing = cohort.briefing or Briefing()
-    if chunk > 1:
-        briefing = briefing.for_vmap()
+    briefing = (cohort.briefing or Briefing()).for_chunks_of(chunk)
     own = briefing._replace(models=None)
     clients = Client(cohort.ids, cohort.state_rows, cohort.members.starts, cohort.sizes, own)
 

@@ -133,6 +133,9 @@ def test_a_users_rule_gets_the_model_from_which_its_job_started(tiny):
     assert max(column(saved, "staleness")) > 4
     stored = checkpoints.read(checkpoints.newest(saved.folder))
     assert 2 <= len(stored["past_models"]["0"]) <= 6
+    # A model of large arrays gets to its clients in another way.
+    wide = run(options, concurrency=6, buffer=2, model="mlp", width=600, rounds=12)
+    assert max(column(wide, "gap")) < 1e-5 and max(column(wide, "staleness")) > 2
     assert "mean_staleness" not in run(options, rounds=1).metrics[0]
 
 

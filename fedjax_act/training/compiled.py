@@ -109,11 +109,10 @@ class CompiledRound:
                 if not (is_out_of_memory(error) and self._retries and self._shrink(OUT_OF_MEMORY)):
                     raise
             else:
-                for run, (state, info) in zip(
-                    rest, self._feed.results(rest, outputs), strict=False
-                ):
-                    state = past_models.after_round(run.state, state, self.fetch)
-                    results.append(Trained(state, info))
+                trained = self._feed.results(rest, outputs)
+                for (before, _), (after, info) in zip(rest, trained, strict=False):
+                    after = past_models.after_round(before, after, self.fetch)
+                    results.append(Trained(after, info))
         return results, time.perf_counter() - self.compile_seconds - started
 
     def test(self, state: State, inputs: RunInputs) -> Tested:
@@ -140,8 +139,8 @@ class CompiledRound:
 
     def _arguments(self, runs: Sequence[PlacedRun]) -> tuple[Any, ...]:
         side_by_side = [
-            run._replace(state=past_models.for_round(run.state, self.fetch))
-            for run in runs[: self.runs_at_once]
+            PlacedRun(past_models.for_round(state, self.fetch), inputs)
+            for state, inputs in runs[: self.runs_at_once]
         ]
         return self._feed.arguments(side_by_side, self.runs_at_once)
 

@@ -1,5 +1,7 @@
 """Users' models, activations and clients, and each algorithm, through the commands."""
 
+from dataclasses import replace
+
 import flax.linen as nn
 import jax
 import numpy as np
@@ -67,7 +69,8 @@ def test_each_algorithm_takes_each_normalisation_or_says_why_not(stripes):
                     built = build_experiment(config, dataset)
                     arguments = built.inputs, dataset.train
                     state = jax.eval_shape(built.initial_state, jax.random.key(0), *arguments)
-                    assert jax.eval_shape(built.round, state, *arguments)[0] == state
+                    after, _ = jax.eval_shape(built.round, state, *arguments)
+                    assert after == replace(state, past_models=None)  # The host keeps those.
             except fa.InputError:
                 refused.append((algorithm, norm))
     assert refused == [

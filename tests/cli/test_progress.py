@@ -15,7 +15,7 @@ def test_progress_shows_the_accuracy_and_the_time_left(terminal, monkeypatch, ca
     monkeypatch.setenv("COLUMNS", "100")
     monkeypatch.setenv("TERM", "xterm")
     line = {"round": 1, "seconds": 360.0, "train_loss": 1.5, "test_accuracy": 0.25}
-    progress = SimpleNamespace(round=0, config={"rounds": 11}, metrics=line)
+    progress = SimpleNamespace(round=0, config={"rounds": 11, "timing": "none"}, metrics=line)
     display = RoundDisplay(Score("accuracy", higher_is_better=True, percent=True))
     for hook in (display.on_start, display.on_record, display.on_end):
         hook(progress)

@@ -64,7 +64,8 @@ CLOSED_FORMS = [
 
 
 def test_every_algorithm_is_checked_against_its_equations():
-    assert {*CLOSED_FORMS, *PAPERS, *METHODS} == set(q.NAMES)
+    asynchronous = "fedbuff", "fedasync"  # test_schedule.py has their event loop.
+    assert {*CLOSED_FORMS, *PAPERS, *METHODS, *asynchronous} == set(q.NAMES)
 
 
 def closed_form(name, aggregation):

@@ -162,6 +162,7 @@ def test_no_option_outside_a_runs_structure_reaches_its_compiled_round(experimen
     changes["algorithm_args"] = dict.fromkeys(one.config.algorithm_args, 0.7)
     changes |= {"server_momentum": 0.2, "server_beta2": 0.3, "server_lr": 2}
     changes |= {"momentum": 0.1, "lr_decay": 0.7, "seed": 3, "alpha": 9, "rounds": 1}
+    changes["failure_rate"] = 0
     other = experiment(norm="npn", algorithm=algorithm, **changes)
     assert structure_of(one.config) == structure_of(other.config)
     arguments = one.inputs, one.dataset.train
@@ -177,10 +178,11 @@ def test_no_option_outside_a_runs_structure_reaches_its_compiled_round(experimen
     [
         ({}, ("dp_noise", "dp_clip")),
         ({"attack": "noise", "robust": "centered-clip"}, ("attack_scale", "robust_radius")),
+        ({"timing": "lognormal:1", "late": "partial"}, ("deadline", "failure_rate")),
     ],
 )
 def test_no_number_of_a_stage_reaches_the_compiled_round(experiment, stages, traced):
-    one, other = (experiment(**stages, **dict.fromkeys(traced, n), seed=n) for n in (2, 3))
+    one, other = (experiment(**stages, **dict.fromkeys(traced, n / 4), seed=n) for n in (2, 3))
     assert structure_of(one.config) == structure_of(other.config)
     arguments = one.inputs, one.dataset.train
     state = jax.eval_shape(one.initial_state, jax.random.key(0), *arguments)

@@ -93,15 +93,16 @@ class Linear(nn.Module):
 
 
 def out_of_memory_beyond(monkeypatch, most):
-    real = CompiledRound.compile_round
+    real = CompiledRound._round_and_arguments
 
-    def compile_round(self, runs):
+    def round_and_arguments(self, runs):
         def fail(*_):
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 GiB.")
 
-        return fail if self.runs_at_once * self.tuning.client_chunk > most else real(self, runs)
+        is_too_large = self.runs_at_once * self.tuning.client_chunk > most
+        return (fail, ()) if is_too_large else real(self, runs)
 
-    monkeypatch.setattr(CompiledRound, "compile_round", compile_round)
+    monkeypatch.setattr(CompiledRound, "_round_and_arguments", round_and_arguments)
 
 
 def test_a_round_that_does_not_fit_shrinks_and_gives_the_same_runs(two_runs, monkeypatch):

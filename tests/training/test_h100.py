@@ -178,6 +178,11 @@ def test_each_family(options, expected, runs):
     assert host_waits(compiled) == []
 
 
+def test_the_clients_of_an_asynchronous_round_train_side_by_side():
+    run = cifar_run(model="convnet3", algorithm="fedbuff", concurrency=8, buffer=4)
+    assert kernel_gradients(cudnn_calls(compiled_round(run, 1))) == {"3x3": 3}
+
+
 def test_what_these_tests_look_for_shows_where_it_is_present():
     def loss(kernel, x):
         return (

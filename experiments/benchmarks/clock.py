@@ -8,7 +8,6 @@ that folder, and a rerun passes over the parts that the file has. About ten minu
 on an otherwise idle machine.
 """
 
-import argparse
 import statistics
 import tempfile
 import time
@@ -16,10 +15,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jax
 from commands import write_images
-from saved import Saved, code_checksum
-from workload import describe_machine
+from parts import start_on_cpu
 
 import fedjax_act as fa
 
@@ -89,20 +86,12 @@ PARTS = {**{model: partial(speed, model) for model in MODELS}, "population": pop
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--out", type=Path, required=True, help="the folder for clock.json")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS), help="these parts")
-    flags = parser.parse_args()
-    jax.config.update("jax_platforms", "cpu")
-    print(describe_machine())
-    saved = Saved(flags.out / "clock.json", machine=describe_machine(), code=code_checksum())
+    wanted, saved = start_on_cpu(__doc__, "clock.json", PARTS)
     with tempfile.TemporaryDirectory() as scratch:
         write_images(Path(scratch, "images.npz"), _CLIENTS * _SAMPLES)
         for clients in _POPULATIONS:
             write_images(Path(scratch, f"{clients}.npz"), 8 * clients, (8, 8, 1))
-        for part in flags.only:
+        for part in wanted:
             figures = saved.get(part, partial(PARTS[part], Path(scratch)))
             print(f"{part}: " + ", ".join(f"{n} {x:,.5g}" for n, x in figures.items()), flush=True)
 

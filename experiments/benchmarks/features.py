@@ -7,7 +7,6 @@ Each part's seconds go to features.json in that folder, and a rerun passes over 
 file has. About four minutes on two cores, on an otherwise idle machine.
 """
 
-import argparse
 import json
 import re
 import shutil
@@ -22,9 +21,8 @@ from typing import Any
 import jax
 import numpy as np
 from commands import Cost, command, metrics
+from parts import start_on_cpu
 from personal import PASSES
-from saved import Saved, code_checksum
-from workload import describe_machine
 
 import fedjax_act as fa
 from fedjax_act.config.parts.rule import ALGORITHMS
@@ -200,19 +198,11 @@ def _copies(run: Path, study: Path, seeds: int) -> Path:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--out", type=Path, required=True, help="the folder for features.json")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS), help="these parts")
-    flags = parser.parse_args()
-    jax.config.update("jax_platforms", "cpu")
-    print(describe_machine())
-    saved = Saved(flags.out / "features.json", machine=describe_machine(), code=code_checksum())
+    wanted, saved = start_on_cpu(__doc__, "features.json", PARTS)
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder))
         uses_kernels()  # Building them is no part of any figure.
-        for part in flags.only:
+        for part in wanted:
             print(f"\n{part}")
             for name, figures in saved.get(part, partial(PARTS[part], bench)).items():
                 shown = ", ".join(f"{key} {value:.3g}" for key, value in figures.items())

@@ -6,17 +6,14 @@ The images are made up. The figures go to personal.json in that folder, and a re
 parts that the file has. About five minutes on two cores, on an otherwise idle machine.
 """
 
-import argparse
 import statistics
 import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jax
 from commands import command, write_images
-from saved import Saved, code_checksum
-from workload import describe_machine
+from parts import start_on_cpu
 
 import fedjax_act as fa
 from fedjax_act.config.config import Config
@@ -98,17 +95,9 @@ PARTS = {"memory": memory, "rounds": rounds}  # A child's peak memory starts fro
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--out", type=Path, required=True, help="the folder for personal.json")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS), help="these parts")
-    flags = parser.parse_args()
-    jax.config.update("jax_platforms", "cpu")
-    print(describe_machine())
-    saved = Saved(flags.out / "personal.json", machine=describe_machine(), code=code_checksum())
+    wanted, saved = start_on_cpu(__doc__, "personal.json", PARTS)
     with tempfile.TemporaryDirectory() as scratch:
-        for part in flags.only:
+        for part in wanted:
             for name, figures in saved.get(part, partial(PARTS[part], Path(scratch))).items():
                 shown = ", ".join(f"{key} {value:.3g}" for key, value in figures.items())
                 print(f"  {name}: {shown}", flush=True)

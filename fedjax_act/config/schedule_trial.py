@@ -45,7 +45,14 @@ def trial_plan(config: Config, code: UserCode) -> tuple[Callable[..., Schedule],
     """Returns a function that plans one round and learns from it, and its arguments' shapes."""
     terms = resolve_schedule(config, code).build(option_values(config, hyperparameters_of(config)))
 
-    def plan(key: jax.Array, round: jax.Array, sizes: jax.Array, numbers: jax.Array) -> Schedule:
+    def plan(
+        key: jax.Array,
+        round: jax.Array,
+        sizes: jax.Array,
+        bytes_down: jax.Array,
+        bytes_up: jax.Array,
+        losses: jax.Array,
+    ) -> Schedule:
         dispatcher = Dispatcher(
             terms=terms,
             options=Options(batch_size=config.batch_size),
@@ -54,18 +61,20 @@ def trial_plan(config: Config, code: UserCode) -> tuple[Callable[..., Schedule],
             seen=jnp.arange(config.clients),
             key=key,
             round=round,
-            bytes_down=numbers[0],
-            bytes_up=numbers[1],
+            bytes_down=bytes_down,
+            bytes_up=bytes_up,
         )
         blank = dispatcher.blank_schedule(config.cohort_size, None)
         schedule = synchronous.plan_round(dispatcher, blank)
-        return dispatcher.learn(schedule, schedule.due, losses=numbers[2:])
+        return dispatcher.learn(schedule, schedule.due, losses)
 
     shapes = (
         jax.eval_shape(jax.random.key, 0),
         jax.ShapeDtypeStruct((), np.int32),
         jax.ShapeDtypeStruct((config.clients,), np.int32),
-        jax.ShapeDtypeStruct((2 + config.cohort_size,), np.float32),
+        jax.ShapeDtypeStruct((), np.float32),
+        jax.ShapeDtypeStruct((), np.float32),
+        jax.ShapeDtypeStruct((config.cohort_size,), np.float32),
     )
     return plan, shapes
 

@@ -20,7 +20,7 @@ class Model(NamedTuple):
 
 
 class Briefing(NamedTuple):
-    """A field that is None leaves that matter as it is in any round.
+    """A cohort's orders. Without any, each member takes all its steps from the server's model.
 
     Attributes:
         steps: The most steps that each member takes, [cohort].

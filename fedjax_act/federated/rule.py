@@ -15,6 +15,8 @@ from fedjax_act.federated.visit import KnowsRate, Visit
 from fedjax_act.nn.population import decay_mask
 from fedjax_act.trees import PyTree, check_like
 
+FORWARDS_IN_A_STEP = 3  # A training step costs as much as so many forward passes.
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)

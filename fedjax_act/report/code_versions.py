@@ -10,6 +10,9 @@ from fedjax_act.report.axes import Setting
 from fedjax_act.report.records import Record
 from fedjax_act.storage.migration import MENDED
 
+# The option that names each file, by the key of its checksum.
+_OPTIONS_OF_FILES = {"init": "init", "partition": "partition", "timing_table": "timing"}
+
 
 def mark_versions(records: Sequence[Record], settings: Sequence[dict[str, Any]]) -> list[str]:
     """Adds its version to each value in `settings` that has several, and returns a caution each."""
@@ -23,9 +26,13 @@ def mark_versions(records: Sequence[Record], settings: Sequence[dict[str, Any]])
         for option, version in versions.items():
             if len(seen[option, setting[option]]) > 1:
                 setting[option] = f"{setting[option]} ({version})"
+
+    def is_code(option: str, name: str) -> bool:
+        return is_reference(name) if option == "timing" else option in CODE_OPTIONS
+
     return [
         f"The runs of {name} come from {len(versions)} versions of its "
-        f"{'content' if min(versions).startswith('content') else 'code'}, which are kept apart."
+        f"{'code' if is_code(option, name) else 'content'}, which are kept apart."
         for (option, name), versions in seen.items()
         if len(versions) > 1
     ]
@@ -63,12 +70,12 @@ def _programs(run: Record, setting: Setting) -> Iterator[tuple[str, Any, str]]:
 
 def _versions(run: Record, edited: dict[str, str]) -> dict[str, str]:
     versions = {}
-    for option in (*CODE_OPTIONS, "init", "partition", "timing_table"):
+    for option in (*CODE_OPTIONS, *_OPTIONS_OF_FILES):
         history = run.saved.checksums.get(option, [])
         checksums = edited.get(option) or "+".join(checksum[:6] for checksum in history)
         if option not in CODE_OPTIONS:
             if history:
-                versions[option.removesuffix("_table")] = f"content {checksums}"
+                versions[_OPTIONS_OF_FILES[option]] = f"content {checksums}"
         elif is_reference(getattr(run.config, option)):
             versions[option] = f"code {checksums or 'unknown'}"
         else:

@@ -121,9 +121,9 @@ def _time_training(compiled: CompiledRound, experiment: Experiment) -> tuple[flo
         else:
             clients *= 2
     idle = min(idle, seconds / 2)
-    # A private or a scheduled round may have no reply. Its time then stands for a whole round's.
-    usual_images = count_run_cost(experiment).training_images / config.rounds
-    return (images or usual_images) / (seconds - idle), idle
+    if not images:  # A private or a scheduled round may have no reply. It stands for a usual one.
+        images = count_run_cost(experiment).training_images / config.rounds
+    return images / (seconds - idle), idle
 
 
 def _time_whole_runs(compiled: CompiledRound, experiment: Experiment, rounds: int) -> _Pace:

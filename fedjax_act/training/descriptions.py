@@ -130,15 +130,27 @@ def _describe_schedule(run: StoredRun) -> list[str]:
     if lost := summary.get("lost_jobs"):
         sentences.append(f"Jobs that were lost: {lost:,}.")
     if config.is_scheduled:
-        least = config.cohort_size if config.is_asynchronous else 1
-        if short := sum(len(line["clients"]) < least for line in run.lines):
-            remedies = ["a longer --deadline"] if config.deadline else []
-            remedies += ["a lower --failure-rate"] if config.failure_rate else []
-            remedies += ["a smaller --buffer"] if least > 1 else []
-            outcome = "gave up before the buffer was full" if least > 1 else "had no reply"
-            sentences.append(f"{short:,} of the {len(run.lines):,} rounds {outcome}.")
-            sentences += [f"Consider {' or '.join(remedies)}."] if remedies else []
+        sentences += _describe_short_rounds(run)
     return [" ".join(sentences)] if sentences else []
+
+
+def _describe_short_rounds(run: StoredRun) -> list[str]:
+    """Returns sentences on the rounds that ended without the replies that they waited for."""
+    config = run.config
+    awaited = config.cohort_size if config.is_asynchronous else 1
+    short = sum(len(line["clients"]) < awaited for line in run.lines)
+    if not short:
+        return []
+    outcome = "gave up before the buffer was full" if awaited > 1 else "had no reply"
+    sentences = [f"{short:,} of the {len(run.lines):,} rounds {outcome}."]
+    may_help = {
+        "a longer --deadline": config.deadline,
+        "a lower --failure-rate": config.failure_rate,
+        "a smaller --buffer": awaited > 1,
+    }
+    if remedies := [remedy for remedy, applies in may_help.items() if applies]:
+        sentences.append(f"Consider {' or '.join(remedies)}.")
+    return sentences
 
 
 def _describe_named_clients(run: StoredRun) -> list[str]:

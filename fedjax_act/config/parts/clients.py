@@ -122,7 +122,7 @@ def _share_of(clients: int, share: float) -> int:
     return max(1, math.floor(Fraction(str(share)) * clients + Fraction(1, 2)))
 
 
-def _is_federated(config: AllOptions) -> bool:
+def is_federated(config: AllOptions) -> bool:
     return not config.method.centralized
 
 
@@ -149,7 +149,7 @@ class ClientOptions:
         checks.positive,
         "The Dirichlet concentration, where lower is more skewed",
         Role.HOST,
-        acts=_is_federated,
+        acts=is_federated,
     )
     classes_per_client: int = PARTITIONS.option(
         "classes_per_client", 2, checks.whole(), "The number of classes that a client holds"
@@ -162,7 +162,7 @@ class ClientOptions:
         1,
         checks.whole(),
         "The fewest samples that any client gets",
-        acts=_is_federated,
+        acts=is_federated,
     )
     client_test: float = option(
         0.0,

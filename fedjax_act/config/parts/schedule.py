@@ -7,6 +7,7 @@ import numpy as np
 
 from fedjax_act.config import checks
 from fedjax_act.config.options import AllOptions, Role, Values, choice, choice_or_own, option
+from fedjax_act.config.parts.clients import is_federated
 from fedjax_act.config.parts.uploads import NONE
 from fedjax_act.config.registry import Entry, Registry
 from fedjax_act.config.user_code import UserCode, blamed_on, is_reference
@@ -40,12 +41,16 @@ SELECTIONS = Registry(
 )
 
 
+def _names_table(timing: str) -> bool:
+    return timing.lower().endswith(TABLE_SUFFIXES) and not is_reference(timing)
+
+
 def _check_timing(flag: str, value: Any) -> str:
     """Takes a file that does not exist, since a run's config must open after that has moved."""
     text = str(value).strip()
     if text.lower() == NONE:
         return NONE
-    if text.lower().endswith(TABLE_SUFFIXES) and not is_reference(text):
+    if _names_table(text):
         return checks.path(flag, value)
     word, _, digits = text.partition(":")
     if word.lower().replace("-", "") == _LOGNORMAL:
@@ -63,10 +68,6 @@ def _check_timing(flag: str, value: Any) -> str:
     )
 
 
-def _is_federated(config: AllOptions) -> bool:
-    return not config.method.centralized
-
-
 def _can_be_asynchronous(config: AllOptions) -> bool:
     return config.method.asynchronous or is_reference(config.algorithm)
 
@@ -75,7 +76,7 @@ def _can_be_asynchronous(config: AllOptions) -> bool:
 class ScheduleOptions:
     HEADING = "Time and selection"
 
-    selection: str = choice_or_own(UNIFORM, SELECTIONS, "Who gets a job", acts=_is_federated)
+    selection: str = choice_or_own(UNIFORM, SELECTIONS, "Who gets a job", acts=is_federated)
     candidates: int | None = SELECTIONS.option(
         "candidates",
         None,
@@ -87,14 +88,14 @@ class ScheduleOptions:
         _check_timing,
         "The clients' speeds, which give the run a clock: lognormal:SIGMA, a table, or your own "
         f"function as module:attribute. Left out: {USUAL_TIMING} if asynchronous, else none.",
-        acts=_is_federated,
+        acts=is_federated,
     )
     deadline: float | None = option(
         None,
         checks.number(f"from 0.001 to {MOST_SECONDS:,}", lambda time: 1e-3 <= time <= MOST_SECONDS),
         "The simulated seconds for which the server waits for a job.",
         Role.TRACED,
-        acts=_is_federated,
+        acts=is_federated,
     )
     late: str = choice(
         LATE[0],
@@ -107,7 +108,7 @@ class ScheduleOptions:
         checks.number("from 0 to 1", lambda chance: 0 <= chance <= 1),
         "The chance that a job is lost.",
         Role.TRACED,
-        acts=_is_federated,
+        acts=is_federated,
     )
     concurrency: int | None = option(
         None,
@@ -136,8 +137,7 @@ class ScheduleOptions:
     @property
     def timing_table(self) -> str | None:
         """The path of the table that `timing` names, if it names one."""
-        is_table = self.timing.lower().endswith(TABLE_SUFFIXES) and not is_reference(self.timing)
-        return self.timing if is_table else None
+        return self.timing if _names_table(self.timing) else None
 
 
 def is_asynchronous(config: AllOptions) -> bool:
@@ -176,7 +176,9 @@ def settle_schedule(config: AllOptions, dataset: Dataset, code: UserCode) -> All
         )
     if config.is_asynchronous:
         _check_asynchronous(config, code)
-    has_windows = "availability" in client_times(config, dataset, code)
+    has_windows = False
+    if config.timing_table:  # This also refuses a table that does not fit the clients.
+        has_windows = "availability" in client_times(config, dataset, code)
     if config.is_private and config.is_scheduled:
         check_private(
             selection=config.selection != UNIFORM,

@@ -8,6 +8,7 @@ from fedjax_act.errors import check_whole
 from fedjax_act.federated.algorithms.fedper import FedPer
 from fedjax_act.federated.layers import head_patterns
 from fedjax_act.federated.loss import Variables
+from fedjax_act.federated.rule import FORWARDS_IN_A_STEP
 from fedjax_act.federated.visit import Visit
 
 
@@ -29,7 +30,8 @@ class FedRep(FedPer):
         check_whole("head_epochs", self.head_epochs)
 
     def relative_work(self, epochs: ArrayLike) -> ArrayLike:
-        return 1 + self.head_epochs / epochs / 3  # The head needs only forward passes of the body.
+        # The head needs only forward passes of the body.
+        return 1 + self.head_epochs / epochs / FORWARDS_IN_A_STEP
 
     def start_from(self, visit: Visit) -> Variables:
         head = head_patterns(self.layers, visit.own)

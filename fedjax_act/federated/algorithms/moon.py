@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from fedjax_act.errors import check_number
 from fedjax_act.federated.loss import LossOutput, Variables, masked_mean, needed_features
-from fedjax_act.federated.rule import Reply, Rule
+from fedjax_act.federated.rule import FORWARDS_IN_A_STEP, Reply, Rule
 from fedjax_act.federated.visit import Visit
 from fedjax_act.trees import PyTree
 
@@ -37,7 +37,7 @@ class MOON(Rule):
         check_number("temperature", self.temperature, "above 0", lambda value: value > 0)
 
     def relative_work(self, epochs: ArrayLike) -> ArrayLike:
-        return 1 + 2 / 3  # for two more forward passes
+        return 1 + 2 / FORWARDS_IN_A_STEP  # Two other models run forward.
 
     def client_memory(self, variables: Variables) -> PyTree:
         return variables["params"]

@@ -9,7 +9,14 @@ from optax import tree
 
 from fedjax_act.errors import check_number
 from fedjax_act.federated.loss import Variables
-from fedjax_act.federated.rule import Reply, Rule, Tally, Visit, with_scaled_params
+from fedjax_act.federated.rule import (
+    FORWARDS_IN_A_STEP,
+    Reply,
+    Rule,
+    Tally,
+    Visit,
+    with_scaled_params,
+)
 from fedjax_act.trees import PyTree
 
 _ROUNDING = 1e-6  # by which a loss of 0 may come out below it
@@ -34,7 +41,7 @@ class QFedAvg(Rule):
         check_number("q", self.q, "at least 0", lambda value: value >= 0)
 
     def relative_work(self, epochs: ArrayLike) -> ArrayLike:
-        return 1 + 1 / epochs / 3  # for the forward pass before the training
+        return 1 + 1 / epochs / FORWARDS_IN_A_STEP  # The loss is measured before the training.
 
     def before_training(self, visit: Visit) -> jax.Array:
         loss = visit.loss(visit.start["params"])

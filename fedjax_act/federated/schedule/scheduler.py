@@ -54,7 +54,7 @@ class Scheduler:
         return self.algorithm._recipe.options.privacy is not None
 
     def start(self, state: State, data: PyTree, clients: Clients) -> State:
-        """Returns the state with its first round planned, and with its model as the one past."""
+        """Returns the state with its first round planned, and its model as the only past one."""
         places = poisson_room(len(self.seen), self.size) if self.is_private else self.size
         dispatcher = self._dispatcher(state, self._shapes_of_report(state, data, clients, places))
         schedule = self._plan(dispatcher, dispatcher.blank_schedule(places, self.concurrency))
@@ -83,7 +83,7 @@ class Scheduler:
                 models=state.past_models.models,
             )
         is_faulty = before.faults.exist | before.clock.has_run_out
-        # Without these, the clients' work has fewer operands, which each device would get.
+        # The algorithm hands its whole state to each device, and needs neither of these two.
         bare = replace(state, schedule=None, past_models=None, diverged=state.diverged | is_faulty)
         after, info = self.algorithm.step(bare, data, replace(cohort, briefing=briefing))
 
@@ -105,7 +105,8 @@ class Scheduler:
 
     def _plan(self, dispatcher: Dispatcher, schedule: Schedule) -> Schedule:
         driver = synchronous if self.concurrency is None else asynchronous
-        return driver.plan_round(dispatcher, schedule._replace(started=0 * schedule.started))
+        schedule = schedule._replace(started=jnp.zeros_like(schedule.started))
+        return driver.plan_round(dispatcher, schedule)
 
     def _dispatcher(self, state: State, info: RoundInfo | None) -> Dispatcher:
         recipe, terms = self.algorithm._recipe, self.terms
